@@ -1,0 +1,146 @@
+"""The asyncio client."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from functools import cached_property
+from typing import Any, Self
+
+import redis
+import redis.asyncio
+
+from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
+from inferq.errors import InferqError
+from inferq.keys import FIELD, GROUP, Keys
+from inferq.protocol import Done, Start, Token, WorkerStatus, request_hash
+from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
+from inferq.shared_reads import SharedReads
+from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
+
+
+class AsyncClient:
+    """`Client` for asyncio: the same arguments and methods, within one event loop."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        queue: str = "default",
+        *,
+        worker_wait: float | None = 10,
+        redis_wait: float | None = 30,
+        max_backlog: int | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(url)
+        self._keys = Keys(queue)
+        self._outage = Outage(self._endpoint, redis_wait)
+        self._worker_wait = worker_wait
+        self._max_backlog = max_backlog
+        self._reads = SharedReads(self._xread)
+
+    async def submit(self, request: RequestLike | None = None, /, **fields: Any) -> Ticket:
+        request_id, payload = encode_request(request, fields)
+        if self._max_backlog is not None:
+            check_backlog(self._keys, await self._call(self._backlog), self._max_backlog)
+        entry_id = await self._call(lambda r: r.xadd(self._keys.requests, {FIELD: payload}))
+        return Ticket(request_id, entry_id.decode(), request_hash(payload))
+
+    async def stream(
+        self,
+        request: Ticket | str,
+        *,
+        after: int = 0,
+        timeout: float | None = None,
+        cancel_on_exit: bool = True,
+    ) -> AsyncGenerator[Start | Token | Done, None]:
+        cursor = Cursor(self._keys, as_ticket(request), after, timeout, self._worker_wait)
+        try:
+            while True:
+                entries = await self._call(lambda _: self._reads.read(cursor), cursor)
+                for event in cursor.advance(entries):
+                    yield event
+                if not entries:
+                    await self._look_into_silence(cursor)
+                if cursor.ended:
+                    return
+                if len(entries) < READ_COUNT:
+                    cursor.check_deadline()
+        except (GeneratorExit, asyncio.CancelledError):
+            if cancel_on_exit and not cursor.ended:
+                with suppress(InferqError):
+                    await self.cancel(cursor.ticket)
+            raise
+
+    async def result(self, request: Ticket | str, *, timeout: float | None = None) -> Done:
+        async with aclosing(self.stream(request, timeout=timeout, cancel_on_exit=False)) as events:
+            return await anext(event async for event in events if isinstance(event, Done))
+
+    async def cancel(self, request: Ticket | str) -> None:
+        key = self._keys.cancel(as_ticket(request).id)
+        await self._call(lambda r: r.set(key, 1, ex=CANCEL_TTL_S))
+
+    async def workers(self) -> dict[str, WorkerStatus]:
+        statuses = await self._call(lambda r: r.hgetall(self._keys.workers))
+        return live_workers(statuses, await self._call(_now))
+
+    async def close(self) -> None:
+        await self._reads.close()
+        if "_redis" in self.__dict__:
+            await self._redis.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _redis(self) -> redis.asyncio.Redis:
+        return self._endpoint.connect_async()
+
+    def _xread(self, positions: Any, block_ms: int) -> Awaitable[Any]:
+        return self._redis.xread(positions, READ_COUNT, block_ms)
+
+    async def _call(
+        self, command: Callable[[Any], Awaitable[Any]], reader: Cursor | None = None
+    ) -> Any:
+        backoff = Backoff()
+        while True:
+            try:
+                reply = await command(self._redis)
+            except REDIS_ERRORS as error:
+                await asyncio.sleep(self._outage.pause_after(error, backoff))
+                if reader:
+                    reader.check_deadline()
+                    reader.note_outage()
+            else:
+                self._outage.reached = True
+                return reply
+
+    async def _look_into_silence(self, cursor: Cursor) -> None:
+        entry, requests = cursor.ticket.entry_id, self._keys.requests
+        queued = not entry or await self._call(lambda r: r.xrange(requests, entry, entry))
+        newest = await self._call(lambda r: _newest(r, cursor))
+        cursor.judge_silence(bool(queued), newest, bool(await self.workers()))
+
+    async def _backlog(self, connection: Any) -> int:
+        length: int = await connection.xlen(self._keys.requests)
+        try:
+            return length - int((await connection.xpending(self._keys.requests, GROUP))["pending"])
+        except redis.ResponseError as error:
+            if "NOGROUP" not in str(error):
+                raise
+            return length
+
+
+async def _newest(connection: Any, cursor: Cursor) -> Any:
+    newest = f"0-{await connection.xlen(cursor.key)}"
+    return await connection.xrange(cursor.key, newest, newest)
+
+
+async def _now(connection: Any) -> float:
+    try:
+        seconds, microseconds = await connection.time()
+    except redis.exceptions.NoPermissionError:
+        return time.time()
+    return float(seconds + microseconds / 1e6)

@@ -1,0 +1,70 @@
+"""`inferq ask`."""
+
+import json
+import sys
+from contextlib import closing
+from typing import Annotated
+
+import msgspec
+
+from inferq.cli.options import Command, QueueOptions, about, argument
+from inferq.cli.terminal import complain, printable
+from inferq.client import Client
+from inferq.errors import InferqError, NoWorkerError
+from inferq.protocol import Done, Token
+
+_WORKER_WAIT_S = 3
+
+
+class AskOptions(QueueOptions, kw_only=True):
+    text: Annotated[str, argument("The question, or - to read it from standard input.")]
+    system: Annotated[str | None, about("A system message.")] = None
+    raw: Annotated[bool, about("Continue the text, with no chat template.")] = False
+    max_tokens: Annotated[int | None, about("The longest answer.")] = None
+    temperature: Annotated[float | None, about("0 is greedy.")] = None
+    seed: Annotated[int | None, about("Makes the answer repeatable.")] = None
+    json: Annotated[bool, about("Print each event as a line of JSON.")] = False
+
+
+def ask(options: AskOptions) -> None:
+    """Send one request and print its stream."""
+    with Client(options.redis, options.queue, worker_wait=_WORKER_WAIT_S) as client:
+        ticket = client.submit(
+            _input(options),
+            max_tokens=options.max_tokens,
+            temperature=options.temperature,
+            seed=options.seed,
+        )
+        try:
+            with closing(client.stream(ticket)) as events:
+                for event in events:
+                    _show(event, options.json)
+        except NoWorkerError:
+            client.cancel(ticket)
+            raise
+
+
+def _input(options: AskOptions) -> dict[str, object]:
+    text = options.text
+    if text == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    if not options.raw:
+        return {"messages": [*messages, {"role": "user", "content": text}]}
+    if messages:
+        raise InferqError("--system needs the chat template, which --raw leaves out")
+    return {"prompt": text}
+
+
+def _show(event: object, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(event)), flush=True)
+    elif isinstance(event, Token):
+        print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+    elif isinstance(event, Done):
+        print(flush=True)
+        if event.finish_reason != "stop":
+            complain(f"the answer was cut short ({event.finish_reason})")
+
+
+COMMAND = Command("ask", AskOptions, ask)

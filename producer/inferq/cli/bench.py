@@ -1,0 +1,101 @@
+"""`inferq bench`: a running queue's speed, as a client sees it."""
+
+import asyncio
+import json
+import math
+import random
+import time
+from itertools import pairwise
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from inferq.async_client import AsyncClient
+from inferq.cli.options import Command, Count, QueueOptions, about
+from inferq.errors import NoWorkerError
+from inferq.protocol import Token
+
+_Counts = Annotated[str, Meta(pattern=r"^[1-9]\d{0,4}(,[1-9]\d{0,4})*$")]
+
+
+class BenchOptions(QueueOptions, kw_only=True):
+    streams: Annotated[_Counts, about("How many requests arrive at once, with commas.")] = "1,8,32"
+    prompt_tokens: Annotated[Count, about("Random tokens in each prompt.")] = 128
+    output_tokens: Annotated[Count, about("Greedy tokens in each answer.")] = 64
+    rounds: Annotated[Count, about("The round of median throughput is reported.")] = 3
+    json: Annotated[bool, about("Print a line of JSON for each row.")] = False
+
+
+class Measurement(msgspec.Struct):
+    streams: int
+    tokens_per_s: float
+    first_token_p50_ms: float
+    first_token_p99_ms: float
+    gap_p50_ms: float | None
+    gap_p99_ms: float | None
+
+
+def bench(options: BenchOptions) -> None:
+    """Measure throughput, time to first token and time between tokens on a running queue."""
+    asyncio.run(_bench(options))
+
+
+async def _bench(options: BenchOptions) -> None:
+    async with AsyncClient(options.redis, options.queue) as client:
+        ready = [status for status in (await client.workers()).values() if status.state == "ready"]
+        if not ready:
+            raise NoWorkerError(f"no worker is ready on queue {options.queue!r}")
+        vocabulary = range(ready[0].limits["vocab_size"])
+        if not options.json:
+            print(f"{ready[0].model}, {len(ready)} worker(s), {ready[0].kernels} kernels")
+            print("streams  tokens/s   first token p50, p99 (ms)   between tokens p50, p99 (ms)")
+        await _round(client, [[0]], 2)
+        for streams in map(int, options.streams.split(",")):
+            rounds = []
+            for _ in range(options.rounds):
+                # Unseeded, so that no cache can have seen a prompt before.
+                prompts = [
+                    random.choices(vocabulary, k=options.prompt_tokens) for _ in range(streams)
+                ]
+                rounds.append(await _round(client, prompts, options.output_tokens))
+            median = sorted(rounds, key=lambda one: one.tokens_per_s)[(len(rounds) - 1) // 2]
+            print(
+                json.dumps(msgspec.to_builtins(median)) if options.json else _row(median),
+                flush=True,
+            )
+
+
+async def _round(client: AsyncClient, prompts: list[list[int]], tokens: int) -> Measurement:
+    async def arrivals(prompt: list[int]) -> list[float]:
+        ticket = await client.submit(
+            prompt_token_ids=prompt, max_tokens=tokens, temperature=0, ignore_eos=True
+        )
+        events = client.stream(ticket)
+        return [time.perf_counter() async for event in events if isinstance(event, Token)]
+
+    started = time.perf_counter()
+    streams = await asyncio.gather(*map(arrivals, prompts))
+    seconds = time.perf_counter() - started
+    firsts = [times[0] - started for times in streams]
+    gaps = [later - earlier for times in streams for earlier, later in pairwise(times)]
+    return Measurement(
+        streams=len(streams),
+        tokens_per_s=round(sum(map(len, streams)) / seconds, 1),
+        first_token_p50_ms=_percentile_ms(firsts, 50),
+        first_token_p99_ms=_percentile_ms(firsts, 99),
+        gap_p50_ms=_percentile_ms(gaps, 50) if gaps else None,
+        gap_p99_ms=_percentile_ms(gaps, 99) if gaps else None,
+    )
+
+
+def _percentile_ms(seconds: list[float], percent: int) -> float:
+    return round(1000 * sorted(seconds)[math.ceil(len(seconds) * percent / 100) - 1], 1)
+
+
+def _row(result: Measurement) -> str:
+    cells = zip(msgspec.structs.astuple(result), (7, 10, 19, 9, 22, 9), strict=True)
+    return "".join(f"{'-' if value is None else value:>{width}}" for value, width in cells)
+
+
+COMMAND = Command("bench", BenchOptions, bench)

@@ -1,0 +1,48 @@
+"""Gathers the commands, and turns any expected failure into one line."""
+
+import sys
+from importlib.metadata import entry_points
+
+import typer
+
+from inferq.cli import ask, bench
+from inferq.cli.options import Command
+from inferq.cli.terminal import complain
+from inferq.errors import InferqError
+
+
+def all_commands() -> list[Command]:
+    # The worker's commands come through an entry point, so the producer never imports it.
+    extras = [
+        command for point in entry_points(group="inferq.commands") for command in point.load()
+    ]
+    return [*extras, ask.COMMAND, bench.COMMAND]
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="An LLM inference worker that lives behind Redis. Every option is also an INFERQ_* "
+        "variable and a key in a --config file.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    commands = all_commands()
+    known_keys = {key for command in commands for key in command.option_names()}
+    for command in commands:
+        app.command(command.name)(command.callback(known_keys))
+    return app
+
+
+def main() -> None:
+    try:
+        status = build_app()(sys.argv[1:] or ["--help"], "inferq", standalone_mode=False)
+    except InferqError as error:
+        complain(str(error))
+        status = 1
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except typer.TyperException as error:
+        complain(error.format_message())
+        status = 2
+    sys.exit(status)

@@ -1,0 +1,15 @@
+"""Writing untrusted text to a terminal."""
+
+import re
+import sys
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that no text can move the cursor or worse."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def complain(message: str) -> None:
+    print(f"inferq: {printable(' '.join(message.split()))}", file=sys.stderr)

@@ -1,0 +1,149 @@
+"""The synchronous client."""
+
+import time
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+import redis
+
+from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
+from inferq.errors import InferqError
+from inferq.keys import FIELD, GROUP, Keys
+from inferq.protocol import Done, Start, Token, WorkerStatus, request_hash
+from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
+from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
+
+
+class Client:
+    """Submits requests to one queue and reads their answers. Threads may share it.
+
+    A read raises `NoWorkerError` after `worker_wait` seconds with no live worker, and any call
+    raises `RedisUnavailableError` after `redis_wait` seconds of outage. `None` waits for ever.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        queue: str = "default",
+        *,
+        worker_wait: float | None = 10,
+        redis_wait: float | None = 30,
+        max_backlog: int | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(url)
+        self._keys = Keys(queue)
+        self._outage = Outage(self._endpoint, redis_wait)
+        self._worker_wait = worker_wait
+        self._max_backlog = max_backlog
+
+    def submit(self, request: RequestLike | None = None, /, **fields: Any) -> Ticket:
+        """Queues a request, given whole, as keywords, or both."""
+        request_id, payload = encode_request(request, fields)
+        if self._max_backlog is not None:
+            check_backlog(self._keys, self._call(self._backlog), self._max_backlog)
+        entry_id = self._call(lambda r: r.xadd(self._keys.requests, {FIELD: payload}))
+        return Ticket(request_id, entry_id.decode(), request_hash(payload))
+
+    def stream(
+        self,
+        request: Ticket | str,
+        *,
+        after: int = 0,
+        timeout: float | None = None,
+        cancel_on_exit: bool = True,
+    ) -> Generator[Start | Token | Done, None, None]:
+        """Yields the events past `seq` `after`, up to `Done`. An `error` event is raised."""
+        cursor = Cursor(self._keys, as_ticket(request), after, timeout, self._worker_wait)
+        try:
+            while True:
+                entries = self._call(lambda r: _read(r, cursor), cursor)
+                yield from cursor.advance(entries)
+                if not entries:
+                    self._look_into_silence(cursor)
+                if cursor.ended:
+                    return
+                if len(entries) < READ_COUNT:
+                    cursor.check_deadline()
+        except (GeneratorExit, KeyboardInterrupt):
+            if cancel_on_exit and not cursor.ended:
+                with suppress(InferqError):
+                    self.cancel(cursor.ticket)
+            raise
+
+    def result(self, request: Ticket | str, *, timeout: float | None = None) -> Done:
+        """Waits for the last event."""
+        events = self.stream(request, timeout=timeout, cancel_on_exit=False)
+        return next(event for event in events if isinstance(event, Done))
+
+    def cancel(self, request: Ticket | str) -> None:
+        """Ends a queued or running request, which keeps its output so far."""
+        key = self._keys.cancel(as_ticket(request).id)
+        self._call(lambda r: r.set(key, 1, ex=CANCEL_TTL_S))
+
+    def workers(self) -> dict[str, WorkerStatus]:
+        """The queue's live workers, by id."""
+        statuses = self._call(lambda r: r.hgetall(self._keys.workers))
+        return live_workers(statuses, self._call(_now))
+
+    def close(self) -> None:
+        if "_redis" in self.__dict__:
+            self._redis.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @cached_property
+    def _redis(self) -> redis.Redis:
+        return self._endpoint.connect()
+
+    def _call(self, command: Callable[[Any], Any], reader: Cursor | None = None) -> Any:
+        backoff = Backoff()
+        while True:
+            try:
+                reply = command(self._redis)
+            except REDIS_ERRORS as error:
+                time.sleep(self._outage.pause_after(error, backoff))
+                if reader:
+                    reader.check_deadline()
+                    reader.note_outage()
+            else:
+                self._outage.reached = True
+                return reply
+
+    def _look_into_silence(self, cursor: Cursor) -> None:
+        entry = cursor.ticket.entry_id
+        queued = not entry or self._call(lambda r: r.xrange(self._keys.requests, entry, entry))
+        newest = self._call(lambda r: _newest(r, cursor))
+        cursor.judge_silence(bool(queued), newest, bool(self.workers()))
+
+    def _backlog(self, connection: Any) -> int:
+        length: int = connection.xlen(self._keys.requests)
+        try:
+            return length - int(connection.xpending(self._keys.requests, GROUP)["pending"])
+        except redis.ResponseError as error:
+            if "NOGROUP" not in str(error):
+                raise
+            return length
+
+
+def _read(connection: Any, cursor: Cursor) -> Any:
+    reply = connection.xread({cursor.key: cursor.position}, READ_COUNT, cursor.block_ms())
+    return reply[0][1] if reply else []
+
+
+def _newest(connection: Any, cursor: Cursor) -> Any:
+    newest = f"0-{connection.xlen(cursor.key)}"
+    return connection.xrange(cursor.key, newest, newest)
+
+
+def _now(connection: Any) -> float:
+    try:
+        seconds, microseconds = connection.time()
+    except redis.exceptions.NoPermissionError:
+        return time.time()
+    return float(seconds + microseconds / 1e6)

@@ -1,0 +1,146 @@
+"""From a URL to a Redis client, and what to do when that client fails."""
+
+import random
+import time
+from typing import Any, cast
+from urllib.parse import unquote, urlsplit
+
+import redis
+import redis.asyncio
+import redis.asyncio.retry
+import redis.retry
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+
+from inferq.errors import InferqError, RedisUnavailableError
+
+DEFAULT_URL = "redis://localhost:6379"
+REDIS_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+_SCHEMES = "redis, rediss, unix, redis+sentinel, rediss+sentinel, redis+cluster, rediss+cluster"
+_PASSING_REPLIES = (
+    exceptions.ReadOnlyError,
+    exceptions.OutOfMemoryError,
+    exceptions.ClusterDownError,
+    exceptions.TryAgainError,
+)
+_PASSING_PREFIXES = ("BUSY ", "MISCONF", "NOREPLICAS", "UNBLOCKED", "MASTERDOWN")
+
+
+class Endpoint:
+    """A parsed URL. Its `str` is safe to show: it has no user, password or query."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._parse(url)
+        except ValueError:
+            # The parser's own message may quote the password.
+            raise InferqError(
+                f"the Redis URL is malformed: its scheme must be one of {_SCHEMES}, and special "
+                "characters in a password must be percent-encoded"
+            ) from None
+
+    def _parse(self, url: str) -> None:
+        parts = urlsplit(url)
+        scheme, _, self._topology = parts.scheme.partition("+")
+        if self._topology not in ("", "sentinel", "cluster") or "@" in parts.path + parts.fragment:
+            raise ValueError
+        credentials, at, hosts = parts.netloc.rpartition("@")
+        path = parts.path
+        self._shown = f"{parts.scheme}://{hosts}{path}"
+        self._service = ""
+        if self._topology == "sentinel":
+            self._service, _, database = unquote(path).strip("/").partition("/")
+            path = f"/{database}"
+        default_port = 26379 if self._topology == "sentinel" else 6379
+        addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        self._hosts = [(a.hostname or "localhost", a.port or default_port) for a in addresses]
+        if not self._topology and len(addresses) > 1:
+            raise ValueError
+        if self._topology == "sentinel" and not self._service:
+            raise ValueError
+        first = hosts.partition(",")[0]
+        self._url = f"{scheme}://{credentials}{at}{first}{path}?{parts.query}"
+        self._options: dict[str, Any] = parse_url(self._url)
+        if scheme != "unix" and path.strip("/") and "db" not in self._options:
+            raise ValueError
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def connect(self) -> redis.Redis:
+        return cast(redis.Redis, self._open(redis, redis.retry.Retry(NoBackoff(), 0)))
+
+    def connect_async(self) -> redis.asyncio.Redis:
+        retry = redis.asyncio.retry.Retry(NoBackoff(), 0)
+        return cast(redis.asyncio.Redis, self._open(redis.asyncio, retry))
+
+    def _open(self, library: Any, retry: object) -> object:
+        # Callers retry for themselves, knowing what is safe to repeat.
+        settings = {"retry": retry, "socket_timeout": 5, "socket_connect_timeout": 2}
+        pool = {"max_connections": 2**20}
+        if not self._topology:
+            return library.Redis.from_url(self._url, **settings, **pool)
+        options = settings | self._options
+        for name in ("host", "port"):
+            options.pop(name, None)
+        if options.pop("connection_class", None):
+            options["ssl"] = True
+        if self._topology == "cluster":
+            nodes = [library.cluster.ClusterNode(*host) for host in self._hosts]
+            return library.RedisCluster(
+                startup_nodes=nodes, require_full_coverage=False, **options, **pool
+            )
+        sentinels = {
+            name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")
+        }
+        sentinels |= {name: value for name, value in options.items() if name.startswith("ssl")}
+        finder = library.Sentinel(self._hosts, sentinel_kwargs=settings | sentinels)
+        return finder.master_for(self._service, **options, **pool)
+
+    def failure(self, error: BaseException) -> RedisUnavailableError:
+        verb = "refused a command" if _is_refusal(error) else "is unreachable"
+        return RedisUnavailableError(f"Redis at {self} {verb}: {self.describe(error)}")
+
+    def describe(self, error: BaseException) -> str:
+        text = " ".join(str(error).split()) or type(error).__name__
+        for name, secret in self._options.items():
+            if name.endswith("password") and secret:
+                text = text.replace(secret, "***")
+        return text
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return isinstance(error, exceptions.ResponseError | exceptions.AuthenticationError)
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether waiting can cure the error, unlike a wrong password or a missing permission."""
+    if isinstance(error, _PASSING_REPLIES) or str(error).startswith(_PASSING_PREFIXES):
+        return True
+    return not _is_refusal(error) and not isinstance(
+        error.__cause__, exceptions.AuthenticationError
+    )
+
+
+class Backoff:
+    """Growing pauses over one run of failures."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    @property
+    def failing(self) -> bool:
+        return self._since is not None
+
+    def elapsed(self) -> float:
+        return 0 if self._since is None else time.monotonic() - self._since
+
+    def next_pause(self) -> float:
+        if self._since is None:
+            self._since = time.monotonic()
+        return min(0.02 + self.elapsed() / 2, 0.5) * random.uniform(0.7, 1)
+
+    def reset(self) -> None:
+        self._since = None

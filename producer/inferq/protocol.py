@@ -1,0 +1,173 @@
+"""The messages of wire protocol 1. docs/protocol.md describes them."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+ID_PATTERN = r"[A-Za-z0-9_.:-]{1,128}"
+MAX_TOP_LOGPROBS = 20
+
+_TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
+_StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+WorkerState = Literal["loading", "ready", "paused", "draining", "stalled"]
+
+
+class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a producer adds to the queue. `None` means absent."""
+
+    v: int | None = None
+    id: str | None = None
+    model: str | None = None
+    metadata: Any = None
+    traceparent: Annotated[str, Meta(max_length=256)] | None = None
+    task: str | None = None
+
+    messages: Annotated[list[dict[str, Any]], Meta(max_length=10_000)] | None = None
+    prompt: str | None = None
+    prompt_token_ids: list[_TokenId] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    stream: bool | None = None
+    timeout_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    stop: _StopString | Annotated[list[_StopString], Meta(max_length=64)] | None = None
+    stop_token_ids: Annotated[list[_TokenId], Meta(max_length=256)] | None = None
+    ignore_eos: bool | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: _Fraction | None = None
+    min_p: _Fraction | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    seed: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+
+class TopLogprob(Struct, gc=False):
+    token_id: int
+    logprob: float
+
+
+class Logprob(Struct, gc=False):
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[TopLogprob]
+
+
+class Usage(Struct, kw_only=True):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+
+
+class Metrics(Struct, kw_only=True):
+    """Measured by the worker that finished the request."""
+
+    queue_ms: float
+    ttft_ms: float | None = None
+    prefill_ms: float = 0
+    decode_ms: float = 0
+    prefill_tokens: int = 0
+    preemptions: int = 0
+    attempts: int = 1
+
+
+class _Event(Struct, tag_field="type", kw_only=True, omit_defaults=True, gc=False):
+    id: str
+    seq: int
+
+
+class Start(_Event, tag="start", kw_only=True):
+    worker: str
+    model: str
+    fingerprint: str
+    seed: int
+    request_hash: str
+
+
+class Token(_Event, tag="token", kw_only=True):
+    text: str
+    token_ids: list[int]
+    part: str
+    logprobs: list[Logprob] | None = None
+
+
+class Done(_Event, tag="done", kw_only=True):
+    finish_reason: str
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+    usage: Usage
+    metrics: Metrics | None = None
+    metadata: Any = None
+    request_hash: str
+
+
+class Error(_Event, tag="error", kw_only=True):
+    code: str
+    message: str
+    field: str | None
+    retryable: bool
+    metadata: Any = None
+    request_hash: str
+
+
+Event = Start | Token | Done | Error
+
+
+class WorkerStatus(Struct, kw_only=True):
+    """A worker's entry in the `workers` hash. It is live until `expires_at`, in Unix seconds."""
+
+    v: int = VERSION
+    state: str
+    expires_at: float = 0
+    model: str
+    revision: str | None = None
+    fingerprint: str | None = None
+    exact: bool = False
+    kernels: str | None = None
+    classes: list[str] = []
+    capabilities: list[str] = []
+    limits: dict[str, int] = {}
+    load: dict[str, int] = {}
+    totals: dict[str, int] = {}
+
+
+class Control(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An entry of `control`, for every worker or for one."""
+
+    id: str
+    op: str
+    worker: str | None = None
+
+
+class Ack(Struct, kw_only=True):
+    worker: str
+    ok: bool
+    message: str
+
+
+class DeadLetter(Struct, kw_only=True):
+    """An entry of `dead`. `request` is the JSON text as it was sent."""
+
+    v: int = VERSION
+    id: str
+    reason: str
+    message: str
+    stream: str
+    entry_id: str
+    request: str
+
+
+def request_hash(payload: bytes) -> str:
+    return hashlib.sha256(payload).hexdigest()

@@ -1,0 +1,58 @@
+"""A request on its way into the queue, and the receipt for it."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from inferq.errors import InvalidRequestError
+from inferq.protocol import ID_PATTERN, Request
+
+RequestLike = Request | Mapping[str, Any]
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """Names a submitted request. With more than the id, a client can tell that it was lost."""
+
+    id: str
+    entry_id: str | None = None
+    request_hash: str | None = None
+
+
+def as_ticket(request: Ticket | str) -> Ticket:
+    return request if isinstance(request, Ticket) else Ticket(_checked_id(request))
+
+
+def encode_request(request: RequestLike | None, fields: Mapping[str, Any]) -> tuple[str, bytes]:
+    """The request's id and its bytes. All other checks are the worker's."""
+    given = msgspec.structs.asdict(request) if isinstance(request, Request) else request or {}
+    body = {name: value for name, value in {**given, **fields}.items() if value is not None}
+    request_id = _checked_id(body.setdefault("id", uuid.uuid4().hex))
+    members = (f"{json.dumps(name)}:{_encode_field(name, body[name])}" for name in sorted(body))
+    # A lone surrogate travels as its JSON escape, and the worker names the field that holds it.
+    return request_id, f"{{{','.join(members)}}}".encode(errors="backslashreplace")
+
+
+def _encode_field(name: str, value: Any) -> str:
+    try:
+        # msgspec would write NaN as null, which means absent.
+        return json.dumps(
+            value,
+            allow_nan=False,
+            ensure_ascii=False,
+            separators=(",", ":"),
+            default=msgspec.to_builtins,
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name}: {error}", "invalid_request", name) from None
+
+
+def _checked_id(request_id: object) -> str:
+    if isinstance(request_id, str) and re.fullmatch(ID_PATTERN, request_id):
+        return request_id
+    raise InvalidRequestError(
+        "id: must be a string of 1 to 128 of A-Z a-z 0-9 _ . : -", "invalid_request", "id"
+    )

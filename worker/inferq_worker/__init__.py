@@ -1,0 +1,1 @@
+"""The inferq worker. Its command line is the public interface; these modules are not."""

@@ -1,0 +1,1 @@
+"""The worker's side of Redis: taking requests, storing their events, and holding their leases."""

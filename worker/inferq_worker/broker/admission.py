@@ -1,0 +1,137 @@
+"""From a claimed entry to a job: through intake, bound to its id, and resumed if it had begun."""
+
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+import msgspec
+import structlog
+
+from inferq.protocol import DeadLetter, Token
+from inferq_worker.broker.inbox import Ability
+from inferq_worker.broker.ledger import Claim, Ending, Ledger
+from inferq_worker.broker.link import Link
+from inferq_worker.broker.outbox import Outbox
+from inferq_worker.intake.profile import Prepared
+from inferq_worker.job import RECORD_VERSION, Job, Record, RefusalError
+
+log = structlog.get_logger()
+
+Prepare = Callable[[str, bytes], Prepared]
+
+_decode_token = msgspec.json.Decoder(Token).decode
+
+
+class Admission:
+    """One line of entries, in order. A worker has two, so large requests hold up no small ones."""
+
+    def __init__(
+        self, link: Link, ledger: Ledger, outbox: Outbox, ability: Ability, prepare: Prepare
+    ) -> None:
+        self._link = link
+        self._ledger = ledger
+        self._outbox = outbox
+        self._ability = ability
+        self._prepare = prepare
+        self._line: SimpleQueue[tuple[Claim, bytes]] = SimpleQueue()
+
+    def put(self, claim: Claim, payload: bytes) -> None:
+        self._line.put((claim, payload))
+
+    def run(self) -> None:
+        while True:
+            self._admit(*self._line.get())
+
+    def _admit(self, claim: Claim, payload: bytes) -> None:
+        if not self._ledger.holds(claim):
+            return
+        prepared = self._prepare(claim.entry, payload)
+        verdict, *state = self._link.persist(
+            "start a request",
+            lambda: self._link.script(
+                "bind",
+                stream=claim.stream,
+                entry=claim.entry,
+                deliveries=claim.deliveries,
+                id=prepared.id,
+                hash=prepared.request_hash,
+            ),
+        )
+        if verdict == b"bound":
+            self._begin(claim, payload, prepared, *state)
+        elif verdict == b"conflict":
+            cause = "the id already names a different request"
+            letter = _dead_letter(claim, prepared, payload, "id_conflict", cause)
+            self._outbox.end(claim, Ending(dead=letter))
+        else:
+            self._ledger.drop(claim)
+
+    def _begin(
+        self,
+        claim: Claim,
+        payload: bytes,
+        prepared: Prepared,
+        now_ms: int,
+        cancelled: int,
+        attempts: int,
+        stored_record: bytes,
+        stored_fingerprint: bytes,
+        stored_events: list[bytes],
+    ) -> None:
+        # Once a request has begun its stored record counts, since our rendering may differ.
+        record = (
+            msgspec.json.decode(stored_record, type=Record) if stored_events else prepared.record
+        )
+        claim.id, claim.request_hash = prepared.id, prepared.request_hash
+        claim.fingerprint = self._ability.fingerprint
+        claim.blocking = record is not None and not record.stream
+        claim.record = record
+        # The count first, so that a concurrent exchange finds nothing to send.
+        claim.inherited = claim.sent = len(stored_events)
+        claim.events = [event.decode() for event in stored_events]
+        if record is None:
+            log.info("answered by intake", request=claim.id)
+            return self._outbox.end(claim, Ending(prepared.answer, claim.request_hash))
+        waited_s = max(0, now_ms - int(claim.entry.partition("-")[0])) / 1000
+        job = Job(claim.id, claim.request_hash, record, time.monotonic() - waited_s, attempts)
+        job.cancelled = bool(cancelled)
+        if stored_events:
+            tokens = [_decode_token(event) for event in stored_events[1:]]
+            job.history = [(t.token_ids[0], t.logprobs[0] if t.logprobs else None) for t in tokens]
+            log.info("taking over", request=claim.id, tokens=len(tokens), attempts=attempts)
+        if refusal := self._obstacle(claim, job, stored_fingerprint.decode()):
+            seq = 1 if claim.blocking else claim.inherited + 1
+            error = refusal.event(claim.id, claim.request_hash, seq, record.metadata_json)
+            letter = None
+            if claim.poison:
+                letter = _dead_letter(claim, prepared, payload, error.code, error.message)
+            last = msgspec.json.encode(error).decode()
+            return self._outbox.end(claim, Ending(last, claim.request_hash, letter))
+        return self._ledger.start(claim, job)
+
+    def _obstacle(self, claim: Claim, job: Job, stored_fingerprint: str) -> RefusalError | None:
+        if claim.poison:
+            cause = "three workers died while they ran this request, the last with no other"
+            return RefusalError(None, cause, "poison")
+        # Ending a cancelled request takes the tokenizer, so the model must match for that too.
+        if job.history is not None and (
+            stored_fingerprint != self._ability.fingerprint
+            or job.record.length > self._ability.context
+            or job.record.v > RECORD_VERSION
+        ):
+            cause = "the request's worker is gone, and no other has its model and context length"
+            return RefusalError(None, cause, "model_changed")
+        return None
+
+
+def _dead_letter(claim: Claim, prepared: Prepared, payload: bytes, reason: str, cause: str) -> str:
+    log.warning("dead letter", request=prepared.id, reason=reason)
+    letter = DeadLetter(
+        id=prepared.id,
+        reason=reason,
+        message=cause,
+        stream=claim.stream,
+        entry_id=claim.entry,
+        request=payload.decode(errors="replace"),
+    )
+    return msgspec.json.encode(letter).decode()

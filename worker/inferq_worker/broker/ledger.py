@@ -1,0 +1,104 @@
+"""The entries that this worker holds."""
+
+import threading
+from dataclasses import dataclass, field
+
+import msgspec
+
+from inferq_worker.job import Job, Record
+from inferq_worker.scheduler.pending import PendingQueue
+
+# A request that gets this many events further was not what killed its last worker.
+PROOF_EVENTS = 32
+
+
+class Ending(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a claim ends: with a last event, a dead letter or both, or by being given up."""
+
+    last: str | None = None
+    hash: str | None = None
+    dead: str | None = None
+    release: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """An entry is this worker's while Redis lists it under our name with `deliveries`."""
+
+    stream: str
+    entry: str
+    deliveries: int = 1
+    suspect: bool = False
+    poison: bool = False
+
+    id: str = ""
+    request_hash: str = ""
+    fingerprint: str = ""
+    blocking: bool = False
+    record: Record | None = None
+    job: Job | None = None
+    # All events but the last, kept to the end in case Redis loses some.
+    events: list[str] = field(default_factory=list)
+    inherited: int = 0
+    sent: int = 0
+    ending: Ending | None = None
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.suspect and self.sent - self.inherited < PROOF_EVENTS
+
+
+class Ledger:
+    """Keeps the engine's jobs in step with the claims. Any thread may call it."""
+
+    def __init__(self, pending: PendingQueue) -> None:
+        self._pending = pending
+        self._changed = threading.Condition()
+        self._claims: dict[tuple[str, str], Claim] = {}
+        self._by_job: dict[Job, Claim] = {}
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def claims(self) -> list[Claim]:
+        with self._changed:
+            return list(self._claims.values())
+
+    def claim_of(self, job: Job) -> Claim | None:
+        return self._by_job.get(job)
+
+    def holds(self, claim: Claim) -> bool:
+        return self._claims.get((claim.stream, claim.entry)) is claim
+
+    def add(self, claim: Claim) -> None:
+        with self._changed:
+            if older := self._claims.get((claim.stream, claim.entry)):
+                self.drop(older)
+            self._claims[claim.stream, claim.entry] = claim
+
+    def start(self, claim: Claim, job: Job) -> None:
+        with self._changed:
+            if self.holds(claim):
+                claim.job = job
+                self._by_job[job] = claim
+                self._pending.submit(job)
+
+    def cancel(self, claim: Claim) -> None:
+        if claim.job:
+            self._pending.cancel(claim.job)
+
+    def drop(self, claim: Claim) -> None:
+        with self._changed:
+            if not self.holds(claim):
+                return
+            del self._claims[claim.stream, claim.entry]
+            if claim.job:
+                del self._by_job[claim.job]
+                if not claim.ending:
+                    self._pending.withdraw(claim.job)
+            self._changed.notify_all()
+
+    def wait_for_drop(self, held: int, timeout: float) -> None:
+        """Waits for fewer than `held` claims."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._claims) < held, timeout)

@@ -1,0 +1,95 @@
+"""The worker's connection to its queue."""
+
+import functools
+import hashlib
+import time
+from collections.abc import Callable
+from importlib import resources
+from typing import Any, TypeVar
+
+import msgspec
+import redis
+import structlog
+
+from inferq.connection import REDIS_ERRORS, Backoff, Endpoint, may_pass
+from inferq.errors import InferqError
+from inferq.keys import GROUP, Keys
+
+log = structlog.get_logger()
+
+# The request streams that a worker reads, less the key prefix.
+STREAMS = ("requests",)
+
+_T = TypeVar("_T")
+
+
+class Link:
+    """Shared by the broker's threads."""
+
+    def __init__(self, url: str, queue: str, worker: str) -> None:
+        self.keys = Keys(queue)
+        self.worker = worker
+        self._endpoint = Endpoint(url)
+        try:
+            self.redis: Any = self._endpoint.connect()
+            self._inspect_server()
+            self.create_groups()
+        except REDIS_ERRORS as error:
+            raise self._endpoint.failure(error) from None
+
+    def create_groups(self) -> None:
+        for stream in STREAMS:
+            try:
+                # From 0: requests may be older than the first worker.
+                self.redis.xgroup_create(self.keys.prefix + stream, GROUP, "0", mkstream=True)
+            except redis.ResponseError as error:
+                if "BUSYGROUP" not in str(error):
+                    raise
+
+    def script(self, name: str, **arguments: object) -> Any:
+        source, digest = _script(name)
+        call = (1, self.keys.prefix, msgspec.msgpack.encode({"worker": self.worker, **arguments}))
+        try:
+            return self.redis.evalsha(digest, *call)
+        except redis.exceptions.NoScriptError:
+            return self.redis.eval(source, *call)
+
+    def persist(self, task: str, attempt: Callable[[], _T]) -> _T:
+        """Repeats an attempt through any trouble that can pass."""
+        backoff = Backoff()
+        while True:
+            try:
+                result = attempt()
+            except REDIS_ERRORS as error:
+                if not may_pass(error):
+                    raise self._endpoint.failure(error) from None
+                if not backoff.failing:
+                    log.warning(
+                        "waiting for Redis", task=task, cause=self._endpoint.describe(error)
+                    )
+                time.sleep(backoff.next_pause())
+            else:
+                if backoff.failing:
+                    log.info("Redis is back", task=task, after_s=round(backoff.elapsed(), 2))
+                return result
+
+    def _inspect_server(self) -> None:
+        try:
+            info = self.redis.info()
+        except redis.exceptions.NoPermissionError:
+            log.warning("no permission for INFO, so Redis's durability is unchecked")
+            return
+        if int(str(version := info["redis_version"]).partition(".")[0]) < 7:
+            raise InferqError(f"Redis at {self._endpoint} is {version}; inferq needs 7.0 or later")
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            log.warning("Redis may evict queued requests: set noeviction", maxmemory_policy=policy)
+        if not info.get("aof_enabled", 1):
+            log.warning("a restart of Redis loses queued requests: set appendonly yes")
+
+
+@functools.cache
+def _script(name: str) -> tuple[str, str]:
+    folder = resources.files(__package__)
+    shebang, _, body = (folder / f"{name}.lua").read_text().partition("\n")
+    source = "\n".join([shebang, (folder / "prelude.lua").read_text(), body])
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

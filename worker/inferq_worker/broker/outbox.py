@@ -1,0 +1,177 @@
+"""Carries events to Redis and keeps the leases, in one script call a step."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+import structlog
+
+from inferq.protocol import Done, Error, Event
+from inferq_worker.broker.ledger import Claim, Ending, Ledger
+from inferq_worker.broker.link import Link
+from inferq_worker.job import Emission, Job
+
+log = structlog.get_logger()
+
+_WATCH_EVERY_S = 0.05
+_RENEW_EVERY_S = 0.5
+# A call blocks all of Redis, so a backlog of events goes in parts.
+_MAX_EVENTS = 4096
+
+_encode = msgspec.json.Encoder().encode
+
+# Which claims to give up: those that have not moved, all, or all because this worker is failing.
+Release = Literal["unstarted", "orderly", "failing"]
+
+
+class Outbox:
+    """It buffers no more than the claims' own output: a claim is held until all of it is stored."""
+
+    def __init__(
+        self, link: Link, ledger: Ledger, retention_s: float, responsive: Callable[[], bool]
+    ) -> None:
+        self._link = link
+        self._ledger = ledger
+        self._retention_ms = max(1, round(retention_s * 1000))
+        self._responsive = responsive
+        self._emitted: deque[list[Emission]] = deque()
+        self._wake = threading.Event()
+        self._renew_at = 0.0
+        self._release: Release | None = None
+        self.totals = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 0)
+
+    def emit(self, emissions: list[Emission]) -> None:
+        self._emitted.append(emissions)
+        self._wake.set()
+
+    def end(self, claim: Claim, ending: Ending) -> None:
+        """Ends a claim that never reached the engine."""
+        claim.ending = ending
+        self._wake.set()
+
+    def release(self, which: Release) -> None:
+        self._release = which
+        self._wake.set()
+
+    def run(self) -> None:
+        while True:
+            self._wake.wait(_WATCH_EVERY_S if self._ledger else _RENEW_EVERY_S)
+            self._wake.clear()
+            self._link.persist("store events", self._exchange)
+
+    def _exchange(self) -> None:
+        self._absorb()
+        claims = self._ledger.claims()
+        if not claims:
+            return
+        now = time.monotonic()
+        renew = now >= self._renew_at and self._responsive()
+        share = max(1, _MAX_EVENTS // len(claims))
+        parts = [self._part(claim, share) for claim in claims]
+        reply = self._link.script(
+            "exchange", claims=parts, renew=renew, retention_ms=self._retention_ms
+        )
+        if renew:
+            self._renew_at = now + _RENEW_EVERY_S
+        verdicts = {index: (verdict, number) for index, verdict, number in reply}
+        for index, (claim, part) in enumerate(zip(claims, parts, strict=True)):
+            self._apply(claim, part, *verdicts.get(index, (None, 0)))
+
+    def _absorb(self) -> None:
+        while self._emitted:
+            for job, event in self._emitted.popleft():
+                if claim := self._ledger.claim_of(job):
+                    self._add_event(claim, job, event)
+
+    def _add_event(self, claim: Claim, job: Job, event: Event) -> None:
+        if not isinstance(event, Done | Error):
+            return claim.events.append(_encode(event).decode())
+        if claim.blocking:
+            event = msgspec.structs.replace(event, seq=1)
+        claim.ending = Ending(last=_encode(event).decode(), hash=claim.request_hash)
+        return _log_outcome(job, event, self.totals)
+
+    def _part(self, claim: Claim, share: int) -> "_Part":
+        ending, sent = claim.ending, claim.sent
+        events = claim.events[sent : sent + share]
+        if sent + len(events) < len(claim.events):
+            ending = None
+            self._wake.set()
+        elif not ending and self._release:
+            if self._release != "unstarted":
+                ending = Ending(release=self._release)
+            elif len(claim.events) <= claim.inherited:
+                ending = Ending(release="orderly")
+        opening = _opening(claim) if events and not sent else {}
+        return _Part(
+            claim.stream,
+            claim.entry,
+            claim.deliveries,
+            claim.id,
+            claim.blocking,
+            sent,
+            events,
+            opening,
+            ending or _GOES_ON,
+        )
+
+    def _apply(self, claim: Claim, part: "_Part", verdict: bytes | None, number: int) -> None:
+        if verdict == b"behind":
+            log.warning("Redis lost events; sending them again", request=claim.id, kept=number)
+            claim.sent = number
+            self._wake.set()
+        elif verdict == b"lost":
+            log.warning("the request is no longer ours", request=claim.id or claim.entry)
+            self._ledger.drop(claim)
+        elif part.ending is not _GOES_ON:
+            self._ledger.drop(claim)
+        else:
+            if part.events:
+                claim.sent = part.sent + len(part.events)
+            if verdict == b"cancelled":
+                self._ledger.cancel(claim)
+
+
+class _Part(msgspec.Struct, array_like=True, gc=False):
+    """The arguments of `serve` in exchange.lua."""
+
+    stream: str
+    entry: str
+    deliveries: int
+    id: str
+    blocking: bool
+    sent: int
+    events: list[str]
+    opening: dict[str, str | int]
+    ending: Ending
+
+
+_GOES_ON = Ending()
+
+
+def _opening(claim: Claim) -> dict[str, str | int]:
+    assert claim.record
+    return {
+        "hash": claim.request_hash,
+        "fingerprint": claim.fingerprint,
+        "length": claim.record.length,
+        "record": _encode(claim.record).decode(),
+    }
+
+
+def _log_outcome(job: Job, event: Done | Error, totals: dict[str, int]) -> None:
+    totals["requests"] += 1
+    trace = {"traceparent": job.record.traceparent} if job.record.traceparent else {}
+    if isinstance(event, Error):
+        log.warning("request failed", request=job.id, code=event.code, **trace)
+        return
+    tokens = {
+        "prompt_tokens": event.usage.prompt_tokens,
+        "completion_tokens": event.usage.completion_tokens,
+    }
+    for name, count in tokens.items():
+        totals[name] += count
+    log.info("request done", request=job.id, reason=event.finish_reason, **tokens, **trace)

@@ -1,0 +1,85 @@
+#!lua flags=allow-oom
+-- Takes over entries whose owner gave them up or stopped renewing their lease.
+--
+-- Each death of an owner is a strike against the request, unless the request had moved on by
+-- `args.proof` events since the last. Its last attempt runs alone, so that a bystander survives.
+local LAST_STRIKE = 3
+local PAGE = 256
+
+local now = now_ms()
+local pulse, calm_at = unpack(redis.call('HMGET', prefix .. 'pulse', 'at', 'calm_at'))
+-- After an outage every lease looks expired, until the owners have had time to renew.
+local calm = pulse and now - pulse <= OUTAGE_MS and now >= (tonumber(calm_at) or 0)
+local min_idle = calm and args.lease_ms or FOR_EVER_MS
+
+local function can_continue(fingerprint, context, run)
+  return not run.fingerprint or (run.fingerprint == fingerprint and run.length <= context)
+end
+
+local workers
+local function another_can_continue(run)
+  workers = workers or read_workers(now)
+  for name, status in pairs(workers) do
+    -- A worker that is loading does not know its fingerprint yet.
+    local context = type(status.limits) == 'table' and status.limits.max_model_len or 0
+    local able = status.state == 'loading' or can_continue(status.fingerprint, context, run)
+    if able and name ~= args.worker then return true end
+  end
+end
+
+local function read_run(id)
+  if not id then return {events = 0} end
+  local fingerprint, length, blocking =
+    unpack(redis.call('HMGET', run_key(id), 'fingerprint', 'length', 'blocking'))
+  local events = redis.pcall('XLEN', journal_key(id, blocking == '1'))
+  return {fingerprint = fingerprint, length = tonumber(length), events = tonumber(events) or 0}
+end
+
+local taken, suspect_waits = {}, 0
+
+-- Returns true when nothing more may be taken.
+local function consider(stream, entry, owner, deliveries)
+  local key = claim_key(stream, entry)
+  local id, strikes, mark, attempts = unpack(redis.call('HMGET', key, 'id', 'strikes', 'mark', 'attempts'))
+  local run = read_run(id)
+  local died = owner == HANDED_OVER and 0 or 1
+  if run.events - (tonumber(mark) or 0) >= args.proof then strikes = 0 end
+  strikes = (tonumber(strikes) or 0) + died
+
+  local verdict = ''
+  if strikes >= LAST_STRIKE then
+    verdict = 'poison'
+  elseif not can_continue(args.fingerprint, args.context, run) then
+    if another_can_continue(run) then return end
+  elseif strikes == LAST_STRIKE - 1 then
+    suspect_waits = 1
+    if not args.idle or taken[1] then return end
+    verdict = 'alone'
+  end
+
+  local claimed = redis.call('XCLAIM', prefix .. stream, GROUP, args.worker, 0, entry)[1]
+  if not claimed then
+    redis.call('DEL', key)
+    return
+  end
+  redis.call('HSET', key, 'strikes', strikes, 'mark', run.events, 'attempts', (tonumber(attempts) or 1) + died)
+  redis.call('PEXPIRE', key, ABANDONED_MS)
+  local payload = ''
+  for i = 1, #claimed[2], 2 do
+    if claimed[2][i] == 'json' then payload = claimed[2][i + 1] end
+  end
+  taken[#taken + 1] = {stream, entry, deliveries + 1, payload, verdict}
+  return verdict == 'alone' or #taken >= args.room
+end
+
+for _, stream in ipairs(args.streams) do
+  local from = '-'
+  repeat
+    local page = pending(stream, 'IDLE', min_idle, from, '+', PAGE)
+    for _, held in ipairs(page) do
+      if consider(stream, held[1], held[2], held[4]) then return {taken, suspect_waits} end
+      from = '(' .. held[1]
+    end
+  until #page < PAGE
+end
+return {taken, suspect_waits}

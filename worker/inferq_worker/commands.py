@@ -1,0 +1,75 @@
+"""The commands that need the `worker` extra. Listing them imports none of it."""
+
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from inferq.cli.options import Command
+from inferq.cli.terminal import complain
+from inferq.errors import InferqError
+from inferq_worker.settings import ModelOptions, WorkerOptions
+
+if TYPE_CHECKING:
+    from inferq_worker.loaded import LoadedModel
+    from inferq_worker.models.files import ModelFiles
+    from inferq_worker.service.worker import Loader
+
+
+def _require_extra() -> None:
+    for package in ("torch", "transformers", "structlog", "psutil", "jinja2"):
+        if not importlib.util.find_spec(package):
+            raise InferqError(f"{package} is missing: install inferq with its [worker] extra")
+
+
+def _load(files: "ModelFiles", options: WorkerOptions) -> "LoadedModel":
+    # torch takes seconds to import, and a wrong URL or model name should not wait for it.
+    from inferq_worker.loading import load_model
+
+    return load_model(files, options)
+
+
+def worker(options: WorkerOptions, load: "Loader" = _load) -> None:
+    """Serve a queue with a model."""
+    if not options.model:
+        raise InferqError("--model is required: a hub name or a folder")
+    _require_extra()
+    from inferq_worker.logs import configure_logs
+    from inferq_worker.service.worker import Worker
+
+    configure_logs(options.log_level, options.log_format)
+    status = 0
+    try:
+        Worker(options, load).run()
+    except InferqError as error:
+        complain(str(error))
+        status = 1
+    # The engine may be in the middle of a step, which the interpreter's teardown would crash.
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def demo(options: ModelOptions) -> None:
+    """Watch a model stream several answers at once, on a private Redis unless one is named."""
+    _require_extra()
+    from inferq_worker.demo.run import run_demo
+
+    run_demo(options)
+
+
+def verify(options: ModelOptions) -> None:
+    """Compare logprobs with transformers': those of --model, or else of the queue's workers."""
+    _require_extra()
+    from inferq_worker.logs import configure_logs
+
+    configure_logs("warning")
+    from inferq_worker.verify import run_verify
+
+    run_verify(options)
+
+
+COMMANDS = [
+    Command("demo", ModelOptions, demo),
+    Command("worker", WorkerOptions, worker),
+    Command("verify", ModelOptions, verify),
+]

@@ -1,0 +1,1 @@
+"""`inferq demo`: a Redis, a worker and several streams, with no set-up."""

@@ -1,0 +1,44 @@
+"""The intake process. Templates and tokenizers hold the GIL, so they run apart from the engine."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+
+from inferq_worker.intake.preparer import Preparer, prepare_failure
+from inferq_worker.intake.profile import Profile, Rules
+from inferq_worker.models.tokenizer import load_tokenizer
+
+
+def serve(parent: Connection, folder: Path) -> None:
+    tokenizer = load_tokenizer(folder)
+    profile, rules = msgspec.json.decode(parent.recv_bytes(), type=tuple[Profile, Rules])
+    preparer = Preparer(tokenizer, profile, rules)
+    # The first chat compiles the template.
+    preparer.prepare("0-0", b'{"messages": [{"role": "user", "content": "Hello"}]}')
+    parent.send_bytes(b"ready")
+    while True:
+        entry_id, payload = parent.recv_bytes().decode(), parent.recv_bytes()
+        try:
+            prepared = preparer.prepare(entry_id, payload)
+        except Exception as error:
+            cause = f"reading the request failed with {type(error).__name__}"
+            prepared = prepare_failure(entry_id, payload, cause)
+        parent.send_bytes(msgspec.msgpack.encode(prepared))
+
+
+if __name__ == "__main__":
+    descriptor, folder, niceness = sys.argv[1:]
+    os.nice(int(niceness))
+    # A signal to the process group is for the worker. This process ends with its connection.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    # transformers imports torch wherever it finds it, which costs hundreds of megabytes.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", TOKENIZERS_PARALLELISM="false")
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(descriptor)), Path(folder))

@@ -1,0 +1,61 @@
+"""A request's settings, then the model's defaults, then neutral values."""
+
+import hashlib
+from typing import Any
+
+from inferq.protocol import Request
+from inferq_worker.intake.profile import Profile
+from inferq_worker.job import Options, RefusalError
+
+_RANDOM_SEED = -1
+
+
+def resolve_options(request: Request, profile: Profile, prompt_tokens: int, origin: str) -> Options:
+    """`origin` names the request's entry, and stands in for a missing seed."""
+
+    def setting(name: str, neutral: Any) -> Any:
+        values = (getattr(request, name), getattr(profile.defaults, name))
+        return next((value for value in values if value is not None), neutral)
+
+    room = profile.context - prompt_tokens
+    for name in ("max_tokens", "min_tokens"):
+        if (wanted := getattr(request, name) or 0) > room:
+            cause = (
+                f"{wanted} more tokens after a prompt of {prompt_tokens} exceed the "
+                f"{profile.context_limit} of {profile.context}"
+            )
+            raise RefusalError(name, cause, "context_overflow")
+    default_max = max(min(setting("max_tokens", room), room), request.min_tokens or 0)
+    max_tokens = request.max_tokens or default_max
+    if (request.min_tokens or 0) > max_tokens:
+        raise RefusalError("min_tokens", f"is more than max_tokens ({max_tokens})")
+    stop = setting("stop", ())
+    eos = [] if request.ignore_eos else profile.eos_token_ids
+    return Options(
+        max_tokens=max_tokens,
+        min_tokens=min(setting("min_tokens", 0), max_tokens),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
+        stop_token_ids=frozenset([*eos, *(request.stop_token_ids or ())]),
+        temperature=setting("temperature", 1.0),
+        top_k=min(max(setting("top_k", 0), 0), profile.vocab_size),
+        top_p=setting("top_p", 1.0),
+        min_p=setting("min_p", 0.0),
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        seed=_seed(request.seed, origin),
+        top_logprobs=_top_logprobs(request),
+    )
+
+
+def _seed(given: int | None, origin: str) -> int:
+    if given is None or given == _RANDOM_SEED:
+        # Below 2^53, so that JavaScript can send it back.
+        return int.from_bytes(hashlib.sha256(origin.encode()).digest()[:8]) >> 11
+    if not -(2**63) <= given < 2**64:
+        raise RefusalError("seed", "must fit in 64 bits")
+    return given
+
+
+def _top_logprobs(request: Request) -> int | None:
+    if request.top_logprobs and request.logprobs is False:
+        raise RefusalError("top_logprobs", "needs logprobs, which is false")
+    return (request.top_logprobs or 0) if request.logprobs or request.top_logprobs else None

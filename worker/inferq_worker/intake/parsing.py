@@ -1,0 +1,164 @@
+"""A request's JSON, read field by field so that each complaint names one."""
+
+import codecs
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from inferq.protocol import ID_PATTERN, Request
+from inferq_worker.job import RefusalError
+
+MAX_METADATA_BYTES = 65_536
+MAX_NESTING = 64
+
+Fields = dict[str, msgspec.Raw]
+
+# Lax decoders take 12.0 and "12" for 12, which is all that some languages can send.
+_DECODERS = {
+    field.name: msgspec.json.Decoder(field.type, strict=False)
+    for field in msgspec.structs.fields(Request)
+}
+_MAPS = {"chat_template_kwargs"}
+_LISTS = {"stop", "stop_token_ids"}
+
+# Names that the protocol reserves, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("input", "query", "documents", "webhook", "regex", "choice", "grammar"), ()),
+    **dict.fromkeys(("enable_thinking", "thinking_budget", "session", "cache_salt"), ()),
+    **dict.fromkeys(("pooling", "normalize", "truncate", "encoding_format"), ()),
+    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ()),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "lz_penalty"), (0,)),
+    **dict.fromkeys(("dry_multiplier", "top_n_sigma", "repetition_penalty_window"), (0,)),
+    **dict.fromkeys(("adaptive_sampling", "repetition_detection", "speculate"), (False,)),
+    **dict.fromkeys(("logit_bias", "tools"), ([], {})),
+    "n": (1,),
+    "adapter": ("base",),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+}
+
+
+class _Label(msgspec.Struct):
+    id: msgspec.Raw = msgspec.Raw()
+    metadata: msgspec.Raw = msgspec.Raw()
+
+
+def read_label(payload: bytes) -> tuple[str | None, str | None]:
+    """The id and the metadata's JSON, if they can be read, however wrong the rest is."""
+    payload = payload.removeprefix(codecs.BOM_UTF8)
+    try:
+        label = msgspec.json.decode(payload, type=_Label)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return _salvage_id(payload), None
+    metadata = None
+    with suppress(RefusalError):
+        if label.metadata and _decode_field("metadata", label.metadata) is not None:
+            metadata = bytes(label.metadata).decode()
+    found = re.fullmatch(b'"(.{1,768})"', label.id)
+    return _valid_id(found[1]) if found else None, metadata
+
+
+def parse_request(payload: bytes) -> Request:
+    values = {}
+    for name, raw in _split(payload).items():
+        if name in _DECODERS:
+            values[name] = _decode_field(name, raw)
+        else:
+            _refuse_unless_neutral(name, raw)
+    request = Request(**values)
+    if request.id is not None and not re.fullmatch(ID_PATTERN, request.id):
+        raise RefusalError("id", "must be 1 to 128 of A-Z a-z 0-9 _ . : -")
+    return request
+
+
+def unknown_field(path: str, name: str, known: Iterable[str]) -> RefusalError:
+    nearest = difflib.get_close_matches(name[:100], known, n=1)
+    hint = f"; did you mean {nearest[0]}?" if nearest else ""
+    return RefusalError(path[:200], f"unknown field{hint}")
+
+
+def _split(payload: bytes) -> Fields:
+    payload = payload.removeprefix(codecs.BOM_UTF8)
+    if not payload.strip():
+        raise RefusalError("json", "the entry has no field named json, or it is empty")
+    try:
+        payload.decode()
+        return msgspec.json.decode(payload, type=Fields)
+    except UnicodeDecodeError as error:
+        raise RefusalError("json", f"not UTF-8, at byte {error.start}") from None
+    except RecursionError:
+        raise RefusalError("json", f"nested deeper than {MAX_NESTING}", "too_large") from None
+    except msgspec.ValidationError:
+        raise RefusalError("json", "a request must be a JSON object") from None
+    except msgspec.DecodeError as error:
+        raise _explain(payload) or RefusalError("json", str(error)) from None
+
+
+def _explain(payload: bytes) -> RefusalError | None:
+    """Finds the field at fault in text that only a lenient parser takes."""
+    with suppress(ValueError, RecursionError, AttributeError):
+        for name, value in json.loads(payload).items():
+            try:
+                json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+            except UnicodeEncodeError:
+                return RefusalError(name, "holds a lone surrogate, which is half a character")
+            except ValueError:
+                return RefusalError(name, "holds NaN or Infinity, which JSON does not allow")
+    return None
+
+
+def _decode_field(name: str, raw: msgspec.Raw) -> Any:
+    # PHP and Lua have one empty container for both.
+    if (name in _MAPS or name in _LISTS) and re.fullmatch(rb'\[\s*\]|\{\s*\}|""', raw):
+        return None
+    if name == "metadata" and len(raw) > MAX_METADATA_BYTES:
+        raise RefusalError(name, f"is over {MAX_METADATA_BYTES} bytes", "too_large")
+    try:
+        value = _DECODERS[name].decode(raw)
+        if name in ("metadata", "messages", "chat_template_kwargs"):
+            _check_nesting(value, MAX_NESTING)
+    except RecursionError:
+        raise RefusalError(name, f"nested deeper than {MAX_NESTING}", "too_large") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = str(error).replace("`", "").replace(" - at $", f" at {name}")
+        raise RefusalError(name, cause[0].lower() + cause[1:]) from None
+    return value
+
+
+def _check_nesting(value: object, depth: int) -> None:
+    if isinstance(value, dict | list):
+        if not depth:
+            raise RecursionError
+        for child in value.values() if isinstance(value, dict) else value:
+            _check_nesting(child, depth - 1)
+
+
+def _refuse_unless_neutral(name: str, raw: msgspec.Raw) -> None:
+    if name not in _UNSUPPORTED:
+        raise unknown_field(name, name, [*_DECODERS, *_UNSUPPORTED])
+    with suppress(msgspec.DecodeError):
+        if len(raw) < 64 and msgspec.json.decode(raw) in (None, *_UNSUPPORTED[name]):
+            return
+    raise RefusalError(name, "is not supported by this worker", "unsupported")
+
+
+def _salvage_id(payload: bytes) -> str | None:
+    """The error for broken JSON should still reach the channel that its producer watches."""
+    with suppress(ValueError, RecursionError, AttributeError, TypeError):
+        request_id = json.loads(payload.decode(errors="replace")).get("id")
+        return request_id if re.fullmatch(ID_PATTERN, request_id or "") else None
+    # Only in first place is it sure to be the request's own.
+    found = re.match(rb'\s*\{\s*"id"\s*:\s*"([^"]{1,768})"', payload)
+    return _valid_id(found[1]) if found else None
+
+
+def _valid_id(escaped: bytes) -> str | None:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        request_id = msgspec.json.decode(b'"%s"' % escaped, type=str)
+        return request_id if re.fullmatch(ID_PATTERN, request_id) else None
+    return None

@@ -1,0 +1,89 @@
+"""Checks a request and turns it into a record, or answers it."""
+
+from typing import Any
+
+import msgspec
+
+from inferq.protocol import VERSION, Done, Request, Usage, request_hash
+from inferq_worker.intake.options import resolve_options
+from inferq_worker.intake.parsing import parse_request, read_label
+from inferq_worker.intake.profile import Prepared, Profile, Rules
+from inferq_worker.intake.prompt import Prompts
+from inferq_worker.job import Record, RefusalError, verbatim
+
+TASKS = ("generate", "render")
+# `render` counts the tokens of a prompt that has yet to be trimmed.
+_RENDER_CONTEXTS = 4
+
+
+class Preparer:
+    def __init__(self, tokenizer: Any, profile: Profile, rules: Rules) -> None:
+        self._profile = profile
+        self._rules = rules
+        self._prompts = Prompts(tokenizer, profile.vocab_size)
+
+    def prepare(self, entry_id: str, payload: bytes) -> Prepared:
+        request_id, metadata = read_label(payload)
+        label = Prepared(request_id or entry_id, request_hash(payload))
+        try:
+            request = self._parse(payload)
+            if request.task == "render":
+                return _answered(label, self._render(request, label, metadata))
+            record = self._record(request, f"{label.id} {entry_id}", metadata)
+        except RefusalError as refusal:
+            return _answered(label, refusal.event(label.id, label.request_hash, 1, metadata))
+        return msgspec.structs.replace(label, record=record)
+
+    def _parse(self, payload: bytes) -> Request:
+        if len(payload) > (limit := self._rules.max_request_bytes):
+            cause = f"the request is {len(payload)} bytes, and the limit is {limit}"
+            raise RefusalError("json", cause, "too_large")
+        request = parse_request(payload)
+        if request.v not in (None, VERSION):
+            raise RefusalError("v", f"this worker speaks protocol {VERSION}", "unsupported")
+        if request.task not in (None, *TASKS):
+            code = "unsupported" if request.task in ("embed", "rerank") else "invalid_request"
+            raise RefusalError("task", f"this worker serves {' and '.join(TASKS)}", code)
+        if request.model not in (None, self._profile.model):
+            raise RefusalError("model", f"this queue serves {self._profile.model}")
+        return request
+
+    def _record(self, request: Request, origin: str, metadata: str | None) -> Record:
+        profile = self._profile
+        prompt = self._prompts.read(request, profile.context - 1, profile.context_limit)
+        self._prompts.check_vocabulary("stop_token_ids", request.stop_token_ids or [])
+        return Record(
+            prompt_token_ids=prompt.token_ids,
+            options=resolve_options(request, profile, len(prompt.token_ids), origin),
+            stream=request.stream is not False,
+            timeout_s=request.timeout_s or self._rules.timeout_s,
+            metadata_json=metadata,
+            traceparent=request.traceparent,
+        )
+
+    def _render(self, request: Request, label: Prepared, metadata: str | None) -> Done:
+        prompt = self._prompts.read(
+            request, _RENDER_CONTEXTS * self._profile.context, "render task"
+        )
+        return Done(
+            id=label.id,
+            seq=1,
+            finish_reason="stop",
+            text=self._prompts.text_of(prompt),
+            token_ids=prompt.token_ids,
+            usage=Usage(prompt_tokens=len(prompt.token_ids), completion_tokens=0),
+            metadata=verbatim(metadata),
+            request_hash=label.request_hash,
+        )
+
+
+def prepare_failure(entry_id: str, payload: bytes, cause: str) -> Prepared:
+    """The answer to a request that `Preparer` did not survive."""
+    request_id, metadata = read_label(payload)
+    label = Prepared(request_id or entry_id, request_hash(payload))
+    refusal = RefusalError(None, cause, "internal")
+    return _answered(label, refusal.event(label.id, label.request_hash, 1, metadata))
+
+
+def _answered(label: Prepared, event: msgspec.Struct) -> Prepared:
+    return msgspec.structs.replace(label, answer=msgspec.json.encode(event).decode())

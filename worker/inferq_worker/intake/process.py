@@ -1,0 +1,76 @@
+"""The worker's handle on an intake process."""
+
+import subprocess
+import sys
+from multiprocessing import Pipe
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from inferq.errors import InferqError
+from inferq_worker.intake.preparer import prepare_failure
+from inferq_worker.intake.profile import Prepared, Profile, Rules
+
+log = structlog.get_logger()
+
+_TIME_LIMIT_S = 60
+_decode = msgspec.msgpack.Decoder(Prepared).decode
+
+
+class IntakeProcess:
+    """Starts at once, so that its tokenizer loads beside the model. For one thread at a time."""
+
+    def __init__(self, folder: Path, niceness: int = 0) -> None:
+        self._arguments = [str(folder), str(niceness)]
+        self._settings = b""
+        self._closed = self._ready = False
+        self._start()
+
+    def configure(self, profile: Profile, rules: Rules) -> None:
+        self._settings = msgspec.json.encode((profile, rules))
+
+    def wait_ready(self) -> None:
+        if self._ready:
+            return
+        try:
+            self._connection.send_bytes(self._settings)
+            self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise InferqError("the intake process ended while it was starting") from None
+        self._ready = True
+
+    def prepare(self, entry_id: str, payload: bytes) -> Prepared:
+        # The process may have been killed while idle, so only a second failure is the request's.
+        for _ in range(2):
+            self.wait_ready()
+            try:
+                self._connection.send_bytes(entry_id.encode())
+                self._connection.send_bytes(payload)
+                if self._connection.poll(_TIME_LIMIT_S):
+                    return _decode(self._connection.recv_bytes())
+            except (EOFError, OSError):
+                if self._closed:
+                    raise
+            log.error("restarting the intake process", entry=entry_id)
+            self._kill()
+            self._connection.close()
+            self._start()
+        return prepare_failure(entry_id, payload, "reading the request crashed or never ended")
+
+    def close(self) -> None:
+        self._closed = True
+        self._kill()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        self._ready = False
+        with theirs:
+            command = [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                [*command, *self._arguments], pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
+            )

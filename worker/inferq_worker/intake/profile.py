@@ -1,0 +1,32 @@
+"""What intake knows about the worker, and what it tells the worker about a request."""
+
+import msgspec
+
+from inferq.protocol import Request
+from inferq_worker.job import Record
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    vocab_size: int
+    # The most tokens of prompt and output together, and the name of what sets that limit.
+    context: int
+    context_limit: str = "context"
+    eos_token_ids: list[int]
+    defaults: Request = msgspec.field(default_factory=Request)
+
+
+class Rules(msgspec.Struct, frozen=True):
+    """The operator's part."""
+
+    max_request_bytes: int
+    timeout_s: float | None = None
+
+
+class Prepared(msgspec.Struct, frozen=True):
+    """A record to run, or the JSON of the only event."""
+
+    id: str
+    request_hash: str
+    record: Record | None = None
+    answer: str | None = None

@@ -1,0 +1,70 @@
+"""Any of the three kinds of input, to token ids."""
+
+from typing import Any, NamedTuple
+
+from inferq.protocol import Request
+from inferq_worker.intake.chat import ChatTemplate
+from inferq_worker.job import RefusalError
+
+_INPUTS = ("messages", "prompt", "prompt_token_ids")
+# Cutting a text can split its last word into this many more tokens.
+_CUT_MARGIN = 64
+
+
+class Prompt(NamedTuple):
+    field: str
+    token_ids: list[int]
+    text: str | None
+
+
+class Prompts:
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._template = ChatTemplate(tokenizer)
+
+    def read(self, request: Request, limit: int, limit_name: str) -> Prompt:
+        given = [name for name in _INPUTS if getattr(request, name) is not None]
+        if len(given) != 1:
+            field = given[1] if given else "messages"
+            raise RefusalError(field, f"give exactly one of {', '.join(_INPUTS)}")
+        (field,) = given
+        if request.chat_template_kwargs and field != "messages":
+            raise RefusalError("chat_template_kwargs", f"applies to messages, not to {field}")
+        text = request.prompt
+        if request.messages is not None:
+            text = self._template.render(request.messages, request.chat_template_kwargs or {})
+        token_ids, whole = request.prompt_token_ids or [], True
+        if text:
+            # A template writes its own BOS, and so does a producer that applied one.
+            has_bos = field == "messages" or text.startswith(self._tokenizer.bos_token or ())
+            token_ids, whole = self._encode(text, not has_bos, limit)
+        if not token_ids:
+            raise RefusalError(field, "is empty")
+        if len(token_ids) > limit:
+            count = f"{'' if whole else 'over '}{len(token_ids)}"
+            cause = f"has {count} tokens, and the {limit_name} has room for {limit}"
+            raise RefusalError(field, cause, "context_overflow")
+        self.check_vocabulary(field, token_ids)
+        return Prompt(field, token_ids, text)
+
+    def text_of(self, prompt: Prompt) -> str:
+        return prompt.text or str(self._tokenizer.backend_tokenizer.decode(prompt.token_ids, False))
+
+    def check_vocabulary(self, field: str, token_ids: list[int]) -> None:
+        if (largest := max(token_ids, default=0)) >= self._vocab_size:
+            raise RefusalError(
+                field, f"token {largest} is past the vocabulary of {self._vocab_size}"
+            )
+
+    def _encode(self, text: str, add_special: bool, limit: int) -> tuple[list[int], bool]:
+        """Stops at a start of the text that is already too long, so the cost is the limit's."""
+        characters = 8 * (limit + _CUT_MARGIN)
+        while True:
+            part = text[:characters]
+            ids = self._tokenizer.encode(part, add_special_tokens=add_special, verbose=False)
+            if len(part) == len(text):
+                return ids, True
+            if len(ids) > limit + _CUT_MARGIN:
+                return ids[: len(ids) - _CUT_MARGIN], False
+            characters *= 2

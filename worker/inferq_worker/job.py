@@ -1,0 +1,93 @@
+"""What passes between the broker, intake and the engine."""
+
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+
+from inferq.protocol import Error, Event, Logprob
+
+RECORD_VERSION = 1
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """A request's settings, with every default filled in."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    top_logprobs: int | None = None
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """With the tokens so far, all the state of a request. Stored in Redis, so fields only add."""
+
+    v: int = RECORD_VERSION
+    prompt_token_ids: list[int]
+    options: Options
+    stream: bool = True
+    timeout_s: float | None = None
+    metadata_json: str | None = None
+    traceparent: str | None = None
+
+    @property
+    def length(self) -> int:
+        """The most tokens that the sequence can reach."""
+        return len(self.prompt_token_ids) + self.options.max_tokens
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """Who serves a request, as its `start` event says."""
+
+    worker: str
+    model: str
+    fingerprint: str
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One attempt at a request. Times are on the monotonic clock."""
+
+    id: str
+    request_hash: str
+    record: Record
+    enqueued_at: float = field(default_factory=time.monotonic)
+    attempts: int = 1
+    cancelled: bool = False
+    # The tokens of earlier attempts. `None` until one has sent the `start` event.
+    history: list[tuple[int, Logprob | None]] | None = None
+
+
+Emission = tuple[Job, Event]
+
+
+class RefusalError(Exception):
+    """Ends one request with an `error` event."""
+
+    def __init__(self, field: str | None, cause: str, code: str = "invalid_request") -> None:
+        super().__init__(f"{field}: {cause}" if field else cause)
+        self.field = field
+        self.code = code
+
+    def event(self, request_id: str, request_hash: str, seq: int, metadata: str | None) -> Error:
+        return Error(
+            id=request_id,
+            seq=seq,
+            code=self.code,
+            message=str(self)[:2000].encode(errors="backslashreplace").decode(),
+            field=self.field and self.field[:200].encode(errors="backslashreplace").decode(),
+            retryable=self.code == "model_changed",
+            metadata=verbatim(metadata),
+            request_hash=request_hash,
+        )
+
+
+def verbatim(json_text: str | None) -> msgspec.Raw | None:
+    return None if json_text is None else msgspec.Raw(json_text.encode())

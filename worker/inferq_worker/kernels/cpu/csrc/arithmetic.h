@@ -1,0 +1,101 @@
+/* Loads, stores and elementary functions, on top of an instruction set's primitives. */
+#pragma once
+
+enum { SPAN = 16, SPAN_VECS = SPAN / LANES };
+
+/* Expands CASE(1) to CASE(12). A kernel switches on its row count, so that each count gets a
+ * copy with its sums in registers. */
+#define EACH_ROW_COUNT(CASE) \
+    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE size_t item_bytes(int dtype) { return dtype == IQ_F32 ? 4 : 2; }
+
+static int64_t row_count(const iq_op *op) { return *op->rows; }
+
+INLINE vec load(const void *p) {
+    vec x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE void store(void *p, vec x) { memcpy(p, &x, sizeof x); }
+
+/* The first `count` floats at `p`, then `fill`. Any count is safe. */
+INLINE vec load_some(const float *p, int64_t count, float fill) {
+    if (count >= LANES) return load(p);
+    vec x = splat(fill);
+    for (int i = 0; i < count; i++) x[i] = p[i];
+    return x;
+}
+
+INLINE void store_some(float *p, vec x, int64_t count) {
+    if (count >= LANES) store(p, x);
+    else for (int i = 0; i < count; i++) p[i] = x[i];
+}
+
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+INLINE ivec lane_numbers(void) {
+    static const int32_t numbers[SPAN] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)load(numbers);
+}
+
+INLINE float largest_lane(vec x) {
+    float best = x[0];
+    for (int i = 1; i < LANES; i++) best = x[i] > best ? x[i] : best;
+    return best;
+}
+
+INLINE float span_total(const vec *partial) {
+    float sums[SPAN];
+    memcpy(sums, partial, sizeof sums);
+    UNROLL for (int width = SPAN / 2; width; width /= 2)
+        UNROLL for (int i = 0; i < width; i++) sums[i] += sums[i + width];
+    return sums[0];
+}
+
+/* e^x within 2 ulp. Exactly 0 below -80, which keeps slow denormals out of later products. */
+INLINE vec exponential(vec x) {
+    const float round_to_integer = 0x1.8p23f;
+    vec bounded = -larger(splat(-87), -x);
+    vec shifted = fused(bounded, splat(1.44269504f), splat(round_to_integer));
+    vec power = shifted - round_to_integer;
+    vec r = fused(power, splat(-0.693145752f), bounded);
+    r = fused(power, splat(-1.42860677e-6f), r);
+    vec series = splat(1.0f / 5040);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 7; i++) series = fused(series, r, splat(terms[i]));
+    vec scale = (vec)(((uvec)shifted + 127) << 23);
+    return choose(x < -80.0f, splat(0), series * scale);
+}
+
+/* ln x for a positive, normal x: x = 2^e * m, and ln m = 2 atanh((m - 1) / (m + 1)). */
+INLINE vec logarithm(vec x) {
+    const int32_t root_half = 0x3f3504f3;
+    ivec exponent = ((ivec)x - root_half) >> 23;
+    vec m = (vec)((uvec)x - ((uvec)exponent << 23));
+    vec z = (m - 1) / (m + 1), square = z * z;
+    vec series = splat(2.0f / 9);
+    static const float terms[] = {2.0f / 7, 2.0f / 5, 2.0f / 3, 2};
+    UNROLL for (int i = 0; i < 4; i++) series = fused(series, square, splat(terms[i]));
+    return fused(__builtin_convertvector(exponent, vec), splat(0.693147181f), series * z);
+}
+
+/* What RMS normalisation multiplies a row by, before its weights. */
+INLINE float inverse_rms(const float *x, int count, float eps) {
+    vec squares[SPAN_VECS] = {0};
+    for (int i = 0; i < count; i += SPAN)
+        UNROLL for (int v = 0; v < SPAN_VECS; v++) {
+            vec part = load_some(x + i + v * LANES, count - i - v * LANES, 0);
+            squares[v] = fused(part, part, squares[v]);
+        }
+    return 1 / sqrtf(span_total(squares) / count + eps);
+}
+
+INLINE void scale_row(float *out, const float *x, float factor, const float *weights, int count) {
+    for (int i = 0; i < count; i++) out[i] = x[i] * factor * weights[i];
+}

@@ -1,0 +1,173 @@
+/* Causal attention over the paged cache, from the queries in `x` (laid out as for rope) to
+ * `out`. Sequence s has the rows from starts[s] up to starts[s + 1] and the blocks listed from
+ * tables[table_starts[s]]. A unit is one KV head of a few rows.
+ *
+ * A query's scores are all computed before its softmax, and a key that it may not see gets a
+ * weight of exactly 0. So the queries that share its tile leave no trace in its result. */
+#pragma once
+
+#include "cache.h"
+
+enum { PAGE_SCORES = ATTEND_ROWS * SPAN };
+
+/* The queries of one sequence and KV head that are worked on together. */
+typedef struct {
+    const int32_t *table;
+    int head, rows;
+    int position[ATTEND_ROWS];
+    float *out[ATTEND_ROWS];
+    float queries[ATTEND_ROWS * IQ_MAX_HEAD_DIM];
+} query_tile;
+
+/* One row a unit while decoding; in a prefill, enough of them to fill whole tiles. */
+INLINE int rows_per_unit(const iq_op *op) {
+    return *op->rows >= 2 * ATTEND_ROWS + *op->sequences ? ATTEND_ROWS : 1;
+}
+
+static int64_t attend_units(const iq_op *op) {
+    return ceil_div(*op->rows, rows_per_unit(op)) * op->kv_heads;
+}
+
+static size_t attend_scratch(const iq_op *op) {
+    return (ceil_div(op->max_context, SPAN) + 1) * (PAGE_SCORES * sizeof(float) + sizeof(size_t));
+}
+
+INLINE int oldest_visible(const iq_op *op, int position) {
+    return op->window && position >= op->window ? position - op->window + 1 : 0;
+}
+
+/* sums[r] += the sum over i of factors[r * pitch + i] * lines[i] */
+INLINE void add_lines(int rows, int dtype, vec sums[][SPAN_VECS], const float *factors, int pitch,
+                      const char *lines, int count, const char *upcoming) {
+    const size_t item = item_bytes(dtype);
+    for (int i = 0; i < count; i++) {
+        vec line[SPAN_VECS];
+        __builtin_prefetch(upcoming + i * SPAN * item);
+        UNROLL for (int v = 0; v < SPAN_VECS; v++)
+            line[v] = load_cached(dtype, lines + (i * SPAN + v * LANES) * item);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec factor = splat(factors[r * pitch + i]);
+            UNROLL for (int v = 0; v < SPAN_VECS; v++) sums[r][v] = fused(factor, line[v], sums[r][v]);
+        }
+    }
+}
+
+INLINE void clear_sums(int rows, vec sums[][SPAN_VECS]) {
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < SPAN_VECS; v++) sums[r][v] = splat(0);
+}
+
+/* Turns one query's scores into weights, in place, and returns their sum. The query sees the
+ * keys from `oldest` to `newest`, counted from the start of the first page. */
+static float soften(float *scores, int pages, int oldest, int newest) {
+    vec peaks = splat(-INFINITY);
+    for (int page = 0; page < pages; page++)
+        UNROLL for (int v = 0; v < SPAN_VECS; v++) {
+            float *at = scores + page * PAGE_SCORES + v * LANES;
+            if (page * SPAN < oldest || page * SPAN + SPAN - 1 > newest) {
+                ivec key = lane_numbers() + (page * SPAN + v * LANES);
+                store(at, choose((key < oldest) | (key > newest), splat(-INFINITY), load(at)));
+            }
+            peaks = larger(peaks, load(at));
+        }
+    float peak = largest_lane(peaks);
+    vec totals[SPAN_VECS] = {0};
+    for (int page = 0; page < pages; page++)
+        UNROLL for (int v = 0; v < SPAN_VECS; v++) {
+            float *at = scores + page * PAGE_SCORES + v * LANES;
+            vec weights = exponential(load(at) - peak);
+            store(at, weights);
+            totals[v] += weights;
+        }
+    return span_total(totals);
+}
+
+INLINE void attend_tile(int rows, int dtype, const iq_op *op, const query_tile *tile, void *memory) {
+    int oldest = oldest_visible(op, tile->position[0]), newest = tile->position[rows - 1];
+    int base = oldest / SPAN * SPAN, pages = (newest - base) / SPAN + 1;
+    float *scores = memory, totals[ATTEND_ROWS];
+    size_t *offsets = (size_t *)(scores + pages * PAGE_SCORES);
+    const char *keys = op->keys, *values = op->values;
+    vec sums[ATTEND_ROWS][SPAN_VECS];
+
+    for (int page = 0, position = base; page < pages; page++, position += SPAN) {
+        int64_t block = tile->table[position / op->block_size];
+        offsets[page] = page_offset(op, block * op->block_size + position % op->block_size, tile->head);
+    }
+    for (int page = 0; page < pages; page++) {
+        const char *upcoming = page + 1 < pages ? keys + offsets[page + 1] : values + offsets[0];
+        clear_sums(rows, sums);
+        add_lines(rows, dtype, sums, tile->queries, IQ_MAX_HEAD_DIM, keys + offsets[page],
+                  op->head_dim, upcoming);
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < SPAN_VECS; v++)
+                store(scores + page * PAGE_SCORES + r * SPAN + v * LANES, sums[r][v]);
+    }
+    for (int r = 0; r < rows; r++)
+        totals[r] = soften(scores + r * SPAN, pages, oldest_visible(op, tile->position[r]) - base,
+                           tile->position[r] - base);
+    for (int dim = 0; dim < op->head_dim; dim += SPAN) {
+        const size_t slice_bytes = SPAN * SPAN * item_bytes(dtype);
+        const char *slice = values + dim / SPAN * slice_bytes;
+        clear_sums(rows, sums);
+        /* Slots past the newest key hold stale data, which even a weight of 0 must not touch. */
+        for (int page = 0; page < pages; page++) {
+            const char *upcoming = page + 2 < pages ? slice + offsets[page + 2]
+                                                    : slice + slice_bytes + offsets[(page + 2) % pages];
+            add_lines(rows, dtype, sums, scores + page * PAGE_SCORES, SPAN, slice + offsets[page],
+                      least(SPAN, newest - base - page * SPAN + 1), upcoming);
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < SPAN_VECS; v++)
+                store_some(tile->out[r] + dim + v * LANES, sums[r][v] / totals[r],
+                           op->head_dim - dim - v * LANES);
+    }
+}
+
+static __attribute__((noinline)) void flush_tile(const iq_op *op, query_tile *tile, void *memory) {
+    switch (tile->rows) {
+#define CASE(ROWS)                                                           \
+    case ROWS:                                                               \
+        if (ROWS > ATTEND_ROWS) break;                                       \
+        if (op->dtype == IQ_F32) attend_tile(ROWS, IQ_F32, op, tile, memory); \
+        else attend_tile(ROWS, IQ_F16, op, tile, memory);                    \
+        break;
+        EACH_ROW_COUNT(CASE)
+#undef CASE
+    }
+    tile->rows = 0;
+}
+
+INLINE int sequence_of_row(const iq_op *op, int64_t row) {
+    int low = 0, high = *op->sequences;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        if (op->starts[middle] <= row) low = middle;
+        else high = middle;
+    }
+    return low;
+}
+
+static void attend_run(const iq_op *op, int64_t first, int64_t last, iq_scratch *scratch) {
+    int group = op->heads / op->kv_heads, dim = op->head_dim, step = rows_per_unit(op);
+    query_tile tile;
+    tile.rows = 0;
+    for (int64_t unit = first; unit < last; unit++) {
+        int64_t first_row = unit / op->kv_heads * step, last_row = least(first_row + step, *op->rows);
+        tile.head = unit % op->kv_heads;
+        for (int64_t row = first_row; row < last_row; row++) {
+            int sequence = sequence_of_row(op, row);
+            tile.table = op->tables + op->table_starts[sequence];
+            const float *queries = (const float *)op->x + row * (op->heads + 2 * op->kv_heads) * dim;
+            for (int head = tile.head * group; head < (tile.head + 1) * group; head++) {
+                float *query = tile.queries + tile.rows * IQ_MAX_HEAD_DIM;
+                for (int i = 0; i < dim; i++) query[i] = queries[head * dim + i] * op->scale;
+                tile.position[tile.rows] = op->positions[row];
+                tile.out[tile.rows] = (float *)op->out + (row * op->heads + head) * dim;
+                if (++tile.rows == ATTEND_ROWS) flush_tile(op, &tile, scratch->memory);
+            }
+            if (row + 1 == last_row || row + 1 == op->starts[sequence + 1])
+                flush_tile(op, &tile, scratch->memory);
+        }
+    }
+}

@@ -1,0 +1,29 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define LANES 8
+#include "vector.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define ISA iq_avx2
+#define TILE_ROWS 6
+#define ATTEND_ROWS 6
+
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE int any(ivec mask) { return _mm256_movemask_ps((__m256)mask); }
+INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE void store_f16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0)); }
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,29 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define LANES 16
+#include "vector.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,fma")
+#endif
+
+#define ISA iq_avx512
+#define TILE_ROWS 12
+#define ATTEND_ROWS 12
+
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE int any(ivec mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void store_f16(void *p, vec x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, 0)); }
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,60 @@
+/* The CPU kernel library's interface. library.py mirrors these types. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define IQ_EXPORT __attribute__((visibility("default")))
+
+enum { IQ_BF16, IQ_F16, IQ_F32 };
+enum { IQ_PACK, IQ_EMBED, IQ_GATHER, IQ_LINEAR, IQ_ROPE, IQ_ATTEND, IQ_SAMPLE, IQ_KINDS };
+
+enum { IQ_MAX_HEAD_DIM = 256, IQ_MAX_TOP_LOGPROBS = 20 };
+
+/* One recorded kernel call. Sizes that change between steps are read through pointers, so a
+ * list of these is recorded once and replayed. Each kernel's header says which fields it uses. */
+typedef struct {
+    const int32_t *rows, *sequences;
+    void *out;
+    const void *x, *weight;
+    const float *bias, *norm, *key_norm, *rope;
+    void *keys, *values;
+    const int32_t *index, *positions, *starts, *table_starts, *tables;
+    int32_t kind, dtype, n, k, gated, add;
+    int32_t heads, kv_heads, head_dim, block_size, window, max_context;
+    float eps, scale;
+} iq_op;
+
+/* A thread's private memory. `staged` names what the running op left there, or is -1. */
+typedef struct {
+    void *memory;
+    int64_t staged;
+} iq_scratch;
+
+/* An op is cut into units, which may run on any thread in any order with the same result. */
+typedef struct {
+    int64_t (*units)(const iq_op *op);
+    size_t (*scratch_bytes)(const iq_op *op);
+    void (*run)(const iq_op *op, int64_t first, int64_t last, iq_scratch *scratch);
+} iq_kernel;
+
+typedef struct {
+    int lanes;
+    iq_kernel kernels[IQ_KINDS];
+} iq_isa;
+
+typedef struct iq_pool iq_pool;
+
+/* NULL when this build or this processor lacks the instruction set. */
+IQ_EXPORT const iq_isa *iq_isa_find(const char *name);
+IQ_EXPORT int iq_isa_lanes(const iq_isa *isa);
+
+/* `threads` counts the caller of iq_run. NULL when they cannot be started. */
+IQ_EXPORT iq_pool *iq_pool_open(const iq_isa *isa, int threads);
+IQ_EXPORT void iq_pool_close(iq_pool *pool);
+
+/* The units done so far. Any thread may ask. */
+IQ_EXPORT int64_t iq_pool_progress(iq_pool *pool);
+
+/* Runs the ops in order. Returns 0, or -1 when memory ran out and nothing was run. */
+IQ_EXPORT int iq_run(iq_pool *pool, const iq_op *ops, int count);

@@ -1,0 +1,24 @@
+/* Every kernel, compiled once for each instruction set.
+ *
+ * All sets give the same bits. A dot product is one chain of fused multiply-adds in order, with
+ * lanes across outputs. Any other sum has SPAN partial sums, whatever the vector width. The
+ * compiler must not fuse or reorder on its own: build with -ffp-contract=off. */
+#include "arithmetic.h"
+#include "attend.h"
+#include "linear.h"
+#include "matrix.h"
+#include "rope.h"
+#include "sample.h"
+
+const iq_isa ISA = {
+    LANES,
+    {
+        [IQ_PACK] = {panel_count, NULL, pack_run},
+        [IQ_EMBED] = {row_count, NULL, embed_run},
+        [IQ_GATHER] = {row_count, NULL, gather_run},
+        [IQ_LINEAR] = {linear_units, linear_scratch, linear_run},
+        [IQ_ROPE] = {rope_units, NULL, rope_run},
+        [IQ_ATTEND] = {attend_units, attend_scratch, attend_run},
+        [IQ_SAMPLE] = {row_count, sample_scratch, sample_run},
+    },
+};

@@ -1,0 +1,178 @@
+/* The threads that run a list of ops.
+ *
+ * The units of all ops are numbered in one sequence. A thread takes the next few once every unit
+ * of the earlier ops is done. Nothing waits for a thread that holds no work, so the pool keeps
+ * its pace when the system gives one of its cores to another process. */
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "inferq.h"
+
+enum { SPINS_BEFORE_YIELD = 1024, LINE = 128 };
+
+typedef struct {
+    iq_pool *pool;
+    pthread_t thread;
+    void *memory;
+} member;
+
+struct iq_pool {
+    _Alignas(LINE) _Atomic int64_t taken;
+    _Alignas(LINE) _Atomic int64_t done;
+    _Alignas(LINE) _Atomic int helping;
+
+    const iq_isa *isa;
+    member *members; /* the first is the caller of iq_run */
+    int threads;
+    size_t scratch_bytes;
+
+    const iq_op *ops;
+    int64_t *firsts; /* op i has the units from firsts[i] up to firsts[i + 1] */
+    int count, capacity;
+
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    uint64_t run_number;
+    int running, closing;
+};
+
+static void relax(int *spins) {
+    if (++*spins > SPINS_BEFORE_YIELD) {
+        sched_yield();
+        return;
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void work(iq_pool *pool, void *memory) {
+    iq_scratch scratch = {memory, -1};
+    int at = 0, spins = 0;
+    for (;;) {
+        int64_t unit = atomic_load_explicit(&pool->taken, memory_order_relaxed);
+        if (unit >= pool->firsts[pool->count]) return;
+        for (; unit >= pool->firsts[at + 1]; at++) scratch.staged = -1;
+        int64_t first = pool->firsts[at];
+        if (atomic_load_explicit(&pool->done, memory_order_acquire) < first) {
+            relax(&spins);
+            continue;
+        }
+        /* Long runs first, so that weights stream; short ones last, so that all end together. */
+        int64_t share = (pool->firsts[at + 1] - unit) * 2 / (3 * pool->threads);
+        if (share < 1) share = 1;
+        if (!atomic_compare_exchange_weak(&pool->taken, &unit, unit + share)) continue;
+        const iq_op *op = &pool->ops[at];
+        pool->isa->kernels[op->kind].run(op, unit - first, unit - first + share, &scratch);
+        atomic_fetch_add_explicit(&pool->done, share, memory_order_release);
+        spins = 0;
+    }
+}
+
+static void *help(void *argument) {
+    member *self = argument;
+    iq_pool *pool = self->pool;
+    uint64_t joined = 0;
+    for (;;) {
+        pthread_mutex_lock(&pool->lock);
+        while (!pool->closing && !(pool->running && pool->run_number != joined))
+            pthread_cond_wait(&pool->wake, &pool->lock);
+        int closing = pool->closing;
+        joined = pool->run_number;
+        if (!closing) atomic_fetch_add(&pool->helping, 1);
+        pthread_mutex_unlock(&pool->lock);
+        if (closing) return NULL;
+        work(pool, self->memory);
+        atomic_fetch_sub(&pool->helping, 1);
+    }
+}
+
+static int reserve_scratch(iq_pool *pool, size_t bytes) {
+    if (bytes <= pool->scratch_bytes) return 0;
+    pool->scratch_bytes = 0;
+    for (int i = 0; i < pool->threads; i++) {
+        free(pool->members[i].memory);
+        pool->members[i].memory = NULL;
+        if (posix_memalign(&pool->members[i].memory, LINE, bytes)) return -1;
+    }
+    pool->scratch_bytes = bytes;
+    return 0;
+}
+
+static int lay_out(iq_pool *pool, const iq_op *ops, int count) {
+    if (count + 1 > pool->capacity) {
+        int64_t *firsts = realloc(pool->firsts, (count + 1) * sizeof *firsts);
+        if (!firsts) return -1;
+        pool->firsts = firsts;
+        pool->capacity = count + 1;
+    }
+    pool->ops = ops;
+    pool->count = count;
+    pool->firsts[0] = atomic_load(&pool->done);
+    size_t scratch_bytes = 0;
+    for (int i = 0; i < count; i++) {
+        const iq_kernel *kernel = &pool->isa->kernels[ops[i].kind];
+        pool->firsts[i + 1] = pool->firsts[i] + kernel->units(&ops[i]);
+        size_t bytes = kernel->scratch_bytes ? kernel->scratch_bytes(&ops[i]) : 0;
+        if (bytes > scratch_bytes) scratch_bytes = bytes;
+    }
+    return reserve_scratch(pool, scratch_bytes);
+}
+
+static void set_running(iq_pool *pool, int running) {
+    pthread_mutex_lock(&pool->lock);
+    pool->running = running;
+    pool->run_number += running;
+    pthread_mutex_unlock(&pool->lock);
+}
+
+int iq_run(iq_pool *pool, const iq_op *ops, int count) {
+    /* A helper may still be on its way out of the previous list. */
+    for (int spins = 0; atomic_load(&pool->helping);) relax(&spins);
+    if (lay_out(pool, ops, count)) return -1;
+    int64_t end = pool->firsts[count];
+    set_running(pool, 1);
+    if (end - pool->firsts[0] > 1) pthread_cond_broadcast(&pool->wake);
+    work(pool, pool->members[0].memory);
+    for (int spins = 0; atomic_load(&pool->done) < end;) relax(&spins);
+    set_running(pool, 0);
+    return 0;
+}
+
+int64_t iq_pool_progress(iq_pool *pool) { return atomic_load(&pool->done); }
+
+iq_pool *iq_pool_open(const iq_isa *isa, int threads) {
+    iq_pool *pool = aligned_alloc(LINE, sizeof *pool);
+    if (!pool) return NULL;
+    *pool = (iq_pool){.isa = isa, .members = calloc(threads, sizeof(member))};
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    for (; pool->members && pool->threads < threads; pool->threads++) {
+        member *added = &pool->members[pool->threads];
+        added->pool = pool;
+        if (pool->threads && pthread_create(&added->thread, NULL, help, added)) break;
+    }
+    if (pool->threads == threads) return pool;
+    iq_pool_close(pool);
+    return NULL;
+}
+
+void iq_pool_close(iq_pool *pool) {
+    pthread_mutex_lock(&pool->lock);
+    pool->closing = 1;
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->lock);
+    for (int i = 0; i < pool->threads; i++) {
+        if (i) pthread_join(pool->members[i].thread, NULL);
+        free(pool->members[i].memory);
+    }
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool->members);
+    free(pool->firsts);
+    free(pool);
+}

@@ -1,0 +1,50 @@
+/* For each row of `out`, laid out as query, key and value heads: normalise (if `norm`) and
+ * rotate (if `rope`) the queries in place, do the same for the keys, and write keys and values
+ * to the cache at slot index[row]. `rope` has a row of cosines, then sines, for each position. */
+#pragma once
+
+#include "cache.h"
+
+static int64_t rope_units(const iq_op *op) { return ceil_div(*op->rows, SPAN); }
+
+INLINE void turn_head(const iq_op *op, float *head, const float *norm, int position) {
+    int half = op->head_dim / 2;
+    if (norm) scale_row(head, head, inverse_rms(head, op->head_dim, op->eps), norm, op->head_dim);
+    if (!op->rope) return;
+    const float *cosines = op->rope + (size_t)position * op->head_dim, *sines = cosines + half;
+    for (int i = 0; i < half; i++) {
+        float a = head[i], b = head[half + i];
+        head[i] = a * cosines[i] - b * sines[i];
+        head[half + i] = b * cosines[i] + a * sines[i];
+    }
+}
+
+INLINE void write_head(const iq_op *op, int dtype, const float *key, const float *value,
+                       int64_t slot, int head) {
+    const size_t item = item_bytes(dtype);
+    char *keys = (char *)op->keys + page_offset(op, slot, head) + slot % SPAN * item;
+    char *values = (char *)op->values + page_offset(op, slot, head) + slot % SPAN * SPAN * item;
+    for (int i = 0; i < padded_head_dim(op); i += LANES) {
+        char narrowed[sizeof(vec)];
+        store_cached(dtype, narrowed, load_some(key + i, op->head_dim - i, 0));
+        for (int lane = 0; lane < LANES; lane++)
+            memcpy(keys + (i + lane) * SPAN * item, narrowed + lane * item, item);
+        store_cached(dtype, values + (i / SPAN * SPAN * SPAN + i % SPAN) * item,
+                     load_some(value + i, op->head_dim - i, 0));
+    }
+}
+
+static void rope_run(const iq_op *op, int64_t first, int64_t last, iq_scratch *scratch) {
+    int dim = op->head_dim;
+    for (int64_t row = first * SPAN; row < least(last * SPAN, *op->rows); row++) {
+        float *queries = (float *)op->out + row * (op->heads + 2 * op->kv_heads) * dim;
+        for (int head = 0; head < op->heads; head++)
+            turn_head(op, queries + head * dim, op->norm, op->positions[row]);
+        for (int head = 0; head < op->kv_heads; head++) {
+            float *key = queries + (op->heads + head) * dim, *value = key + op->kv_heads * dim;
+            turn_head(op, key, op->key_norm, op->positions[row]);
+            if (op->dtype == IQ_F32) write_head(op, IQ_F32, key, value, op->index[row], head);
+            else write_head(op, IQ_F16, key, value, op->index[row], head);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+"""The operations that every back end provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inferq_worker.kernels.batch import Batch, Extent, Rows
+from inferq_worker.sampling.draws import Drawn, Draws
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer as a checkpoint stores it: `weight` is [outputs, inputs]."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer in a back end's own layout. A gated one gives `silu(gate) * partner`."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation, with fp32 weights."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention. Its input rows hold the query, key and value heads side by side."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    # How many keys a query sees, its own included. 0: all.
+    window: int = 0
+    # fp32 [positions, head_dim]: cosines, then sines.
+    rope: Tensor | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """[slots, width] each. Within a block the layout is the back end's own."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Kernels(ABC):
+    name: str
+    # Whether a row's result is the same, to the bit, whatever else is in the step.
+    exact: bool
+    # Whether calls return while the device still works.
+    overlaps = False
+    device = torch.device("cpu")
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32 if weights == torch.float32 else torch.float16
+
+    def cache_width(self, kv_heads: int, head_dim: int) -> int:
+        return kv_heads * head_dim
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for weights or the KV cache, with any content."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def rows(self, batch: Batch, extent: Extent, width: int, dtype: torch.dtype) -> Rows:
+        data = torch.empty(batch.capacity[extent], width, dtype=dtype, device=self.device)
+        return Rows(data, batch, extent)
+
+    def matrix(self, layer: Projection, partner: Projection | None = None) -> Matrix:
+        """Copies a layer to the device, in its own precision. With a partner, it is a gate."""
+        outputs, inputs = layer.weight.shape
+        parts = [layer, partner] if partner else [layer]
+        data = self.allocate((len(parts) * outputs, inputs), layer.weight.dtype)
+        for target, part in zip(data.split(outputs), parts, strict=True):
+            target.copy_(part.weight)
+        biases = [part.bias.float() for part in parts if part.bias is not None]
+        bias = torch.cat(biases).to(self.device) if biases else None
+        return Matrix(data, bias, outputs, inputs, partner is not None)
+
+    def record(self, batch: Batch, forward: Callable[[], None]) -> Callable[[], None]:
+        """A function that has the effect of `forward` on the batch's contents at the time."""
+        return forward
+
+    @abstractmethod
+    def embed(self, table: Matrix, out: Rows) -> None:
+        """Looks up the batch's token ids."""
+
+    @abstractmethod
+    def gather(self, x: Rows, out: Rows) -> None:
+        """Copies the batch's sample rows."""
+
+    @abstractmethod
+    def linear(
+        self, x: Rows, matrix: Matrix, out: Rows, norm: Norm | None = None, add: bool = False
+    ) -> None:
+        """Writes `matrix(norm(x))` to `out`, or adds it."""
+
+    @abstractmethod
+    def rope(self, qkv: Rows, attention: Attention, cache: LayerCache) -> None:
+        """Normalises and rotates queries in place, and keys on their way to the cache."""
+
+    @abstractmethod
+    def attend(self, qkv: Rows, attention: Attention, cache: LayerCache, out: Rows) -> None:
+        """Causal attention of each query over its sequence's cached keys and values."""
+
+    @abstractmethod
+    def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
+        """Draws a token for each row. The function waits for them."""
+
+    @abstractmethod
+    def progress(self) -> int:
+        """A number that keeps changing while a long call gets somewhere."""

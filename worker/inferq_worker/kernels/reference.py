@@ -1,0 +1,132 @@
+"""The kernels in plain torch: the oracle of the tests, and the fallback on any device."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from inferq_worker.kernels.batch import Extent, Rows
+from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
+from inferq_worker.sampling.draws import DRAWN, NO_LOGPROBS, NO_TOKEN, Drawn, Draws
+from inferq_worker.sampling.noise import gumbel_noise
+
+# Weights are widened to fp32 this many values at a time.
+_SLAB = 1 << 22
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+    # torch picks its order of summation by the shape of the batch.
+    exact = False
+
+    def __init__(self) -> None:
+        self._calls = 0
+
+    def progress(self) -> int:
+        return self._calls
+
+    def embed(self, table: Matrix, out: Rows) -> None:
+        out.used.copy_(table.data[out.batch.token_ids.device[: out.count]])
+
+    def gather(self, x: Rows, out: Rows) -> None:
+        out.used.copy_(x.data[out.batch.sample_rows.device[: out.count]])
+
+    def linear(
+        self, x: Rows, matrix: Matrix, out: Rows, norm: Norm | None = None, add: bool = False
+    ) -> None:
+        self._calls += 1
+        inputs = _normalise(x.used.float(), norm)
+        slabs = matrix.data.split(max(1, _SLAB // matrix.inputs))
+        result = torch.cat([inputs @ slab.float().T for slab in slabs], dim=1)
+        if matrix.bias is not None:
+            result += matrix.bias
+        if matrix.gated:
+            gate, partner = result.chunk(2, dim=1)
+            result = functional.silu(gate) * partner
+        out.used.copy_(out.used + result if add else result)
+
+    def rope(self, qkv: Rows, attention: Attention, cache: LayerCache) -> None:
+        queries, keys, values = _split_heads(qkv, attention)
+        positions = qkv.batch.positions.device[: qkv.count]
+        slots = qkv.batch.slots.device[: qkv.count]
+        angles = None if attention.rope is None else attention.rope[positions, None]
+        queries.copy_(_rotate(_normalise(queries.float(), attention.query_norm), angles))
+        keys = _rotate(_normalise(keys.float(), attention.key_norm), angles)
+        largest = torch.finfo(cache.keys.dtype).max
+        for stored, heads in ((cache.keys, keys), (cache.values, values.float())):
+            stored[slots] = heads.flatten(1).clamp(-largest, largest).to(stored.dtype)
+
+    def attend(self, qkv: Rows, attention: Attention, cache: LayerCache, out: Rows) -> None:
+        batch, size = qkv.batch, qkv.batch.block_size
+        queries = _split_heads(qkv, attention)[0]
+        for sequence in range(batch.counts.host[Extent.SEQUENCES]):
+            rows = slice(*batch.starts.host[sequence : sequence + 2])
+            length = int(batch.positions.host[rows][-1]) + 1
+            context = torch.arange(length, device=self.device)
+            table = batch.tables.device[batch.table_starts.host[sequence] :]
+            slots = table[context // size] * size + context % size
+            keys, values = (
+                stored[slots].float().unflatten(1, (attention.kv_heads, -1)).transpose(0, 1)
+                for stored in (cache.keys, cache.values)
+            )
+            distance = batch.positions.device[rows, None] - context
+            visible = (distance >= 0) & (distance < (attention.window or length))
+            mixed = functional.scaled_dot_product_attention(
+                queries[rows].float().transpose(0, 1), keys, values, visible, enable_gqa=True
+            )
+            out.data[rows] = mixed.transpose(0, 1).flatten(1)
+
+    def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
+        drawn = np.zeros(len(draws), DRAWN)
+        lists = torch.tensor(draws.lists)
+        for raw, draw, result in zip(logits.used.cpu(), draws.table(), drawn, strict=True):
+            result["token"] = token = _draw(raw, draw, lists[draw["lists_start"] :])
+            if token != NO_TOKEN and draw["top_logprobs"] != NO_LOGPROBS:
+                logprobs = raw.log_softmax(0)
+                best = raw.argsort(descending=True, stable=True)[: draw["top_logprobs"]]
+                result["logprob"] = logprobs[token].item()
+                result["top_tokens"] = NO_TOKEN
+                result["top_tokens"][: len(best)] = best.numpy()
+                result["top_logprobs"][: len(best)] = logprobs[best].numpy()
+        return lambda: drawn
+
+
+def _split_heads(qkv: Rows, attention: Attention) -> tuple[Tensor, ...]:
+    heads: Tensor = qkv.used.unflatten(1, (-1, attention.head_dim))
+    return heads.split_with_sizes([attention.heads, attention.kv_heads, attention.kv_heads], 1)
+
+
+def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) if norm else x
+
+
+def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
+    if angles is None:
+        return heads
+    (a, b), (cosines, sines) = heads.chunk(2, -1), angles.chunk(2, -1)
+    return torch.cat([a * cosines - b * sines, b * cosines + a * sines], -1)
+
+
+def _draw(raw: Tensor, draw: np.void, lists: Tensor) -> int:
+    seen = lists[: draw["seen_count"]]
+    banned = lists[draw["seen_count"] :][: draw["banned_count"]]
+    penalty = float(draw["repetition_penalty"])
+    logits = raw.clone()
+    logits[seen] = torch.where(raw[seen] < 0, raw[seen] * penalty, raw[seen] / penalty)
+    logits[banned] = -torch.inf
+    if not raw.isfinite().all() or logits.max() == -torch.inf:
+        return NO_TOKEN
+    if draw["temperature"] == 0:
+        return int(logits.argmax())
+    scores = (logits - logits.max()) / float(draw["temperature"])
+    if 0 < draw["top_k"] < len(scores):
+        scores[scores < scores.topk(int(draw["top_k"])).values[-1]] = -torch.inf
+    if draw["top_p"] < 1:
+        ranked = scores.sort(descending=True).values
+        inside = int((ranked.double().softmax(0).cumsum(0) <= float(draw["top_p"])).sum())
+        scores[scores < ranked[min(inside, len(ranked) - 1)]] = -torch.inf
+    scores[scores.exp() < float(draw["min_p"])] = -torch.inf
+    noise = gumbel_noise(draw["key_low"], draw["key_high"], draw["position"], len(scores))
+    return int((scores + torch.from_numpy(noise)).argmax())

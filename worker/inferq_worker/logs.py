@@ -1,0 +1,29 @@
+"""Log lines on standard error. They hold ids and counts, never a prompt or an output."""
+
+import os
+import sys
+
+import structlog
+from structlog.typing import Processor
+
+
+def configure_logs(level: str, style: str = "console") -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    terminal = sys.stderr.isatty()
+    # Plain tracebacks: the rich ones print local variables, which hold prompts and passwords.
+    renderer: Processor = structlog.processors.JSONRenderer()
+    if style == "console" or (style == "auto" and terminal):
+        renderer = structlog.dev.ConsoleRenderer(
+            colors=terminal, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+        )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )

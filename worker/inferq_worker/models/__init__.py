@@ -1,0 +1,1 @@
+"""Finding, checking and loading a checkpoint, and the decoder that runs it."""

@@ -1,0 +1,137 @@
+"""The native decoder, written once in the kernel interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from inferq_worker.kernels.batch import Batch, Extent, Rows
+from inferq_worker.kernels.interface import (
+    Attention,
+    Kernels,
+    LayerCache,
+    Matrix,
+    Norm,
+    Projection,
+)
+from inferq_worker.models.architecture import Architecture
+from inferq_worker.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    attention: Attention
+    attention_out: Matrix
+    mlp_norm: Norm
+    gate: Matrix
+    mlp_out: Matrix
+
+
+class Decoder:
+    def __init__(
+        self, shape: Architecture, weights: Weights, kernels: Kernels, context: int
+    ) -> None:
+        self.shape = shape
+        self.kernels = kernels
+        self._weights = weights
+        embedding = self._projection("model.embed_tokens", shape.vocab_size, shape.hidden_size)
+        self._embedding = self._head = kernels.matrix(embedding)
+        # As in transformers, a stored head that differs wins over a config that ties it.
+        if not shape.tied or "lm_head.weight" in weights:
+            head = self._projection("lm_head", shape.vocab_size, shape.hidden_size)
+            if not (shape.tied and torch.equal(head.weight, embedding.weight)):
+                self._head = kernels.matrix(head)
+            del head
+        del embedding
+        rope = shape.rope_table(context).to(kernels.device)
+        self._layers = [self._load_layer(index, rope) for index in range(shape.layers)]
+        self._final_norm = self._norm("model.norm", shape.hidden_size)
+        self.dtype = self._layers[0].qkv.data.dtype
+
+    def bind(self, batch: Batch) -> tuple[Callable[[list[LayerCache]], None], Rows]:
+        """The forward pass over this batch, and the buffer where it leaves the logits."""
+        shape, kernels = self.shape, self.kernels
+        dtype = kernels.activation_dtype(self.dtype)
+
+        def buffers(extent: Extent) -> tuple[Rows, ...]:
+            widths = (shape.hidden_size, shape.heads * shape.head_dim, shape.mlp_size)
+            return tuple(kernels.rows(batch, extent, width, dtype) for width in widths)
+
+        all_rows, sampled_rows = buffers(Extent.TOKENS), buffers(Extent.SAMPLES)
+        qkv = kernels.rows(batch, Extent.TOKENS, self._layers[0].qkv.outputs, dtype)
+        logits = kernels.rows(batch, Extent.SAMPLES, shape.vocab_size, torch.float32)
+
+        def forward(caches: list[LayerCache]) -> None:
+            hidden, mixed, gated = all_rows
+            kernels.embed(self._embedding, hidden)
+            for layer, cache in zip(self._layers, caches, strict=True):
+                kernels.linear(hidden, layer.qkv, qkv, layer.attention_norm)
+                kernels.rope(qkv, layer.attention, cache)
+                kernels.attend(qkv, layer.attention, cache, mixed)
+                if layer is self._layers[-1]:
+                    # Past the last attention, only the rows that sample matter.
+                    kernels.gather(hidden, sampled_rows[0])
+                    kernels.gather(mixed, sampled_rows[1])
+                    hidden, mixed, gated = sampled_rows
+                kernels.linear(mixed, layer.attention_out, hidden, add=True)
+                kernels.linear(hidden, layer.gate, gated, layer.mlp_norm)
+                kernels.linear(gated, layer.mlp_out, hidden, add=True)
+            kernels.linear(hidden, self._head, logits, self._final_norm)
+
+        return forward, logits
+
+    def _load_layer(self, index: int, rope: Tensor) -> _Layer:
+        shape, matrix, read = self.shape, self.kernels.matrix, self._projection
+        layer = f"model.layers.{index}"
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        hidden, dim = shape.hidden_size, shape.head_dim
+        qkv = [
+            read(f"{attention}.{name}_proj", heads * dim, hidden, shape.qkv_bias)
+            for name, heads in (("q", shape.heads), ("k", shape.kv_heads), ("v", shape.kv_heads))
+        ]
+        gate = [
+            read(f"{mlp}.{name}_proj", shape.mlp_size, hidden, shape.mlp_bias)
+            for name in ("gate", "up")
+        ]
+        return _Layer(
+            attention_norm=self._norm(f"{layer}.input_layernorm", hidden),
+            qkv=matrix(_stacked(qkv)),
+            attention=Attention(
+                shape.heads,
+                shape.kv_heads,
+                dim,
+                shape.window(index),
+                rope if shape.uses_rope(index) else None,
+                self._norm(f"{attention}.q_norm", dim) if shape.head_norms else None,
+                self._norm(f"{attention}.k_norm", dim) if shape.head_norms else None,
+            ),
+            attention_out=matrix(
+                read(f"{attention}.o_proj", hidden, shape.heads * dim, shape.out_bias)
+            ),
+            mlp_norm=self._norm(f"{layer}.post_attention_layernorm", hidden),
+            gate=matrix(*_in_one_dtype(gate)),
+            mlp_out=matrix(read(f"{mlp}.down_proj", hidden, shape.mlp_size, shape.mlp_bias)),
+        )
+
+    def _projection(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Projection:
+        bias = self._weights.read(f"{name}.bias", outputs) if biased else None
+        return Projection(self._weights.read(f"{name}.weight", outputs, inputs), bias)
+
+    def _norm(self, name: str, width: int) -> Norm:
+        weight = self._weights.read(f"{name}.weight", width)
+        return Norm(weight.to(self.kernels.device, torch.float32, copy=True), self.shape.eps)
+
+
+def _stacked(parts: list[Projection]) -> Projection:
+    biases = [part.bias for part in parts if part.bias is not None]
+    weight = torch.cat([part.weight for part in parts])
+    return Projection(weight, torch.cat(biases) if biases else None)
+
+
+def _in_one_dtype(parts: list[Projection]) -> list[Projection]:
+    dtype = reduce(torch.promote_types, (part.weight.dtype for part in parts))
+    return [Projection(part.weight.to(dtype), part.bias) for part in parts]

@@ -1,0 +1,61 @@
+"""What a model's generation_config.json asks for."""
+
+from typing import Any
+
+import msgspec
+
+from inferq.protocol import Request
+from inferq_worker.models.files import ModelError, ModelFiles
+
+_HONOURED = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
+# Settings that would change the output, each with the value at which it does not.
+_UNSUPPORTED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "suppress_tokens": [],
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
+
+
+def request_defaults(files: ModelFiles) -> Request:
+    config = files.json("generation_config.json")
+    for name, neutral in _UNSUPPORTED.items():
+        if config.get(name) not in (None, neutral):
+            raise ModelError(f"generation_config.json sets {name}, which is not supported")
+    fields = {field: config.get(name) for name, field in _HONOURED.items()}
+    if config.get("do_sample") is False:
+        fields["temperature"] = 0
+    try:
+        return msgspec.convert(fields, Request, strict=False)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"generation_config.json is invalid: {error}") from None
+
+
+def eos_token_ids(files: ModelFiles, tokenizer: Any) -> list[int]:
+    configs = (files.json(name) for name in ("generation_config.json", "config.json"))
+    for eos in (*(config.get("eos_token_id") for config in configs), tokenizer.eos_token_id):
+        if eos is not None:
+            return eos if isinstance(eos, list) else [eos]
+    return []

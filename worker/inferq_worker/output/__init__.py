@@ -1,0 +1,1 @@
+"""From a sequence's tokens to its events."""

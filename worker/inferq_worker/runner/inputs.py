@@ -1,0 +1,33 @@
+"""Writes a planned step into a batch."""
+
+from array import array
+
+from inferq_worker.kernels.batch import Batch
+from inferq_worker.scheduler.sequence import Step
+
+
+def fill_batch(batch: Batch, step: Step) -> None:
+    block_size = batch.block_size
+    token_ids, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
+    starts, table_starts, sample_rows = array("i", [0]), array("i"), array("i")
+    for sequence, start, size, samples in step:
+        span, blocks = range(start, start + size), sequence.blocks
+        token_ids += sequence.tokens[start : span.stop]
+        positions.extend(span)
+        slots.extend([blocks[at // block_size] * block_size + at % block_size for at in span])
+        starts.append(len(positions))
+        table_starts.append(len(tables))
+        tables += blocks
+        if samples:
+            sample_rows.append(len(positions) - 1)
+    for column, values in (
+        (batch.counts, array("i", [len(positions), len(step), len(sample_rows), len(tables)])),
+        (batch.token_ids, token_ids),
+        (batch.positions, positions),
+        (batch.slots, slots),
+        (batch.starts, starts),
+        (batch.table_starts, table_starts),
+        (batch.sample_rows, sample_rows),
+        (batch.tables, tables),
+    ):
+        column.host[: len(values)] = values

@@ -1,0 +1,25 @@
+"""What the engine needs from whatever runs its steps."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from inferq.protocol import Logprob
+from inferq_worker.sampling.sampler import Sampler
+from inferq_worker.scheduler.sequence import Step
+
+# Waits for a step's tokens, one for each chunk that samples.
+Collect = Callable[[], list[tuple[int, Logprob | None]]]
+
+
+class Runner(Protocol):
+    # Whether `forward` and `sample` return while the device still works.
+    overlaps: bool
+
+    def forward(self, step: Step) -> None:
+        """Runs the model. The step may use tokens of the one before, not yet collected."""
+
+    def sample(self, samplers: list[Sampler]) -> Collect:
+        """Draws from the logits of the last `forward`."""
+
+    def progress(self) -> int:
+        """A number that keeps changing during a long step."""

@@ -1,0 +1,1 @@
+"""A sequence's sampling state, and the form in which the kernels receive it."""

@@ -1,0 +1,95 @@
+"""Admission, preemption and the plan of each step."""
+
+from collections import deque
+
+from inferq_worker.scheduler.blocks import BlockPool
+from inferq_worker.scheduler.policy import Limits, Policy, balanced
+from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
+
+
+class Scheduler:
+    """A running sequence has blocks for all its known tokens. A waiting one has none."""
+
+    def __init__(self, limits: Limits, pool: BlockPool, policy: Policy = balanced) -> None:
+        self.limits = limits
+        self.pool = pool
+        self._policy = policy
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}
+        # Whether a sequence is kept waiting by a lack of blocks.
+        self.short_of_blocks = False
+        self._suspects: deque[Sequence] = deque()
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            del self.running[sequence]
+            self.pool.release(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> Step:
+        """The next step, counted as computed from here on."""
+        self._make_room()
+        self._admit()
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in self._next_suspect() or self.running:
+            if gap := sequence.gap:
+                (decoding if gap == 1 else prefilling).append(sequence)
+        step = []
+        for sequence, size in self._policy(decoding, prefilling, self.limits):
+            samples = size == sequence.gap
+            step.append(Chunk(sequence, sequence.computed, size, samples))
+            sequence.computed += size
+            sequence.awaited += samples
+        return step
+
+    def undo(self, step: Step) -> None:
+        """Takes back the step that was planned last."""
+        for chunk in step:
+            chunk.sequence.computed = min(chunk.sequence.computed, chunk.start)
+            chunk.sequence.awaited -= chunk.samples
+
+    def isolate(self, step: Step) -> None:
+        """Gives each sequence of a failed step a step of its own."""
+        self._suspects.extend(chunk.sequence for chunk in step)
+
+    def describe(self) -> str:
+        return (
+            f"{len(self.running)} running, {len(self.waiting)} waiting, {self.pool.free} of "
+            f"{self.pool.total} blocks of {self.pool.block_size} free, {self.limits}"
+        )
+
+    def _next_suspect(self) -> list[Sequence]:
+        while self._suspects:
+            sequence = self._suspects.popleft()
+            if sequence in self.running and sequence.gap:
+                return [sequence]
+        return []
+
+    def _make_room(self) -> None:
+        for sequence in [s for s in self.running if self.pool.missing(s) and s.gap]:
+            while sequence in self.running and self.pool.missing(sequence) > self.pool.free:
+                # The least work is lost, and the sequence furthest along always goes on.
+                self._park(min(reversed(self.running), key=lambda other: other.output_length))
+            if sequence in self.running:
+                self.pool.grow(sequence)
+
+    def _park(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.preemptions += 1
+        self.waiting.appendleft(sequence)
+
+    def _admit(self) -> None:
+        self.short_of_blocks = False
+        while self.waiting and len(self.running) < self.limits.max_batch_size:
+            sequence = self.waiting[0]
+            # A spare block for each running sequence, or the newcomer would be parked at once.
+            if self.pool.missing(sequence) + len(self.running) > self.pool.free:
+                self.short_of_blocks = True
+                return
+            self.running[self.waiting.popleft()] = None
+            self.pool.grow(sequence)

@@ -1,0 +1,1 @@
+"""The worker as a process: its threads, its health, and its start and end."""

@@ -1,0 +1,93 @@
+"""The path of a request, wired together: inbox, admission, engine, outbox."""
+
+from collections.abc import Callable
+
+from inferq.protocol import WorkerStatus
+from inferq_worker.broker.admission import Admission
+from inferq_worker.broker.inbox import Ability, Inbox
+from inferq_worker.broker.ledger import Claim, Ledger
+from inferq_worker.broker.link import STREAMS, Link
+from inferq_worker.broker.outbox import Outbox
+from inferq_worker.engine import Engine
+from inferq_worker.intake.preparer import TASKS
+from inferq_worker.intake.process import IntakeProcess
+from inferq_worker.job import Emission, Identity
+from inferq_worker.loaded import LoadedModel
+from inferq_worker.service.threads import VitalThreads
+from inferq_worker.service.watchdog import Watchdog
+from inferq_worker.settings import WorkerOptions
+
+_LARGE_REQUEST_BYTES = 16 << 10
+
+
+class Pipeline:
+    def __init__(
+        self,
+        link: Link,
+        model: LoadedModel,
+        options: WorkerOptions,
+        intakes: tuple[IntakeProcess, IntakeProcess],
+        accepting: Callable[[], bool],
+    ) -> None:
+        self._model = model
+        self._options = options
+        self._accepting = accepting
+        identity = Identity(link.worker, model.profile.model, model.fingerprint)
+        ability = Ability(model.fingerprint, model.profile.context)
+        self.engine = Engine(model.scheduler, model.runner, model.vocabulary, identity, self._emit)
+        self.watchdog = Watchdog(self.engine, options.lease)
+        self.ledger = Ledger(self.engine.pending)
+        self.outbox = Outbox(link, self.ledger, options.retention, self.watchdog.responsive)
+        self._small, self._large = (
+            Admission(link, self.ledger, self.outbox, ability, intake.prepare) for intake in intakes
+        )
+        self.inbox = Inbox(link, self.ledger, options.lease, ability, self._capacity, self._deliver)
+
+    def start(self, threads: VitalThreads) -> None:
+        threads.start("engine", self.engine.run)
+        threads.start("outbox", self.outbox.run)
+        threads.start("small requests", self._small.run)
+        threads.start("large requests", self._large.run)
+        threads.start("inbox", self.inbox.run)
+
+    def status(self, state: str) -> WorkerStatus:
+        model, scheduler = self._model, self._model.scheduler
+        pool = scheduler.pool
+        return WorkerStatus(
+            state=state,
+            model=model.profile.model,
+            revision=self._options.revision,
+            fingerprint=model.fingerprint,
+            exact=model.exact,
+            kernels=model.kernels,
+            classes=list(STREAMS),
+            capabilities=list(TASKS),
+            limits={
+                "max_model_len": model.profile.context,
+                "max_batch_size": scheduler.limits.max_batch_size,
+                "max_batch_tokens": scheduler.limits.max_batch_tokens,
+                "max_prefill_tokens": scheduler.limits.max_prefill_tokens,
+                "kv_cache_tokens": pool.total * pool.block_size,
+                "block_size": pool.block_size,
+                "max_request_bytes": self._options.max_request_bytes,
+                "vocab_size": model.profile.vocab_size,
+            },
+            load={
+                "held": len(self.ledger),
+                "running": len(scheduler.running),
+                "waiting": len(scheduler.waiting),
+                "kv_tokens_used": (pool.total - pool.free) * pool.block_size,
+            },
+            totals=dict(self.outbox.totals),
+        )
+
+    def _emit(self, emissions: list[Emission]) -> None:
+        self.outbox.emit(emissions)
+
+    def _capacity(self) -> int:
+        scheduler = self._model.scheduler
+        able = self._accepting() and self.watchdog.responsive() and not scheduler.short_of_blocks
+        return scheduler.limits.max_batch_size if able else 0
+
+    def _deliver(self, claim: Claim, payload: bytes) -> None:
+        (self._large if len(payload) > _LARGE_REQUEST_BYTES else self._small).put(claim, payload)

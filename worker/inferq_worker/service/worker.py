@@ -1,0 +1,181 @@
+"""A worker's life: load, serve, and leave without losing anything."""
+
+import gc
+import math
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import structlog
+
+from inferq.errors import InferqError
+from inferq.protocol import WorkerState, WorkerStatus
+from inferq_worker.broker.control import ControlReader
+from inferq_worker.broker.link import Link
+from inferq_worker.broker.outbox import Release
+from inferq_worker.broker.presence import Presence
+from inferq_worker.intake.process import IntakeProcess
+from inferq_worker.intake.profile import Rules
+from inferq_worker.loaded import LoadedModel
+from inferq_worker.models.files import ModelFiles, find_model
+from inferq_worker.service.pipeline import Pipeline
+from inferq_worker.service.threads import VitalThreads
+from inferq_worker.settings import WorkerOptions
+
+log = structlog.get_logger()
+
+Loader = Callable[[ModelFiles, WorkerOptions], LoadedModel]
+
+_LOOK_EVERY_S = 0.2
+# How long a worker that is leaving waits for Redis. After that its leases run out by themselves.
+_FAREWELL_S = 1.5
+_LARGE_REQUEST_NICENESS = 10
+
+
+class _StoppedWhileLoading(BaseException):
+    pass
+
+
+class Worker:
+    def __init__(self, options: WorkerOptions, load: Loader) -> None:
+        self._options = options
+        self._load = load
+        name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self._link = Link(options.redis, options.queue, name)
+        self._threads = VitalThreads()
+        self._presence = Presence(self._link, options.lease, self._status)
+        handlers = {"pause": self._pause, "resume": self._resume, "drain": self._drain}
+        self._control = ControlReader(self._link, options.retention, handlers)
+        self._pipeline: Pipeline | None = None
+        self._paused = False
+        # When to hand over what is left. `None` until the worker is told to go.
+        self._leave_at: float | None = None
+
+    def run(self) -> None:
+        """Call it on the main thread. Raises if the worker ends for any reason but a request to."""
+        with ExitStack() as cleanup:
+            cleanup.callback(self._withdraw_status)
+            try:
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    signal.signal(number, self._on_signal)
+                pipeline = self._start(cleanup)
+            except _StoppedWhileLoading:
+                return
+            failure = self._serve(pipeline)
+            self._hand_over(pipeline, "failing" if failure else "orderly")
+        if failure:
+            raise InferqError(failure)
+        log.info("stopped")
+
+    def _start(self, cleanup: ExitStack) -> Pipeline:
+        options = self._options
+        self._presence.publish()
+        self._threads.start("presence", self._presence.run)
+        self._threads.start("control", self._control.run)
+        files = find_model(options.model, options.revision)
+        small, large = (
+            cleanup.enter_context(closing(IntakeProcess(files.folder, niceness)))
+            for niceness in (0, _LARGE_REQUEST_NICENESS)
+        )
+        model = self._load(files, options)
+        for intake in (small, large):
+            intake.configure(
+                model.profile, Rules(options.max_request_bytes, options.request_timeout)
+            )
+        small.wait_ready()
+        # A full collection over the libraries' objects would stall a step for a tenth of a second.
+        gc.freeze()
+        pipeline = Pipeline(self._link, model, options, (small, large), self._accepting)
+        self._pipeline = pipeline
+        pipeline.start(self._threads)
+        self._presence.publish()
+        log.info(
+            "ready",
+            worker=self._link.worker,
+            queue=options.queue,
+            model=options.model,
+            kernels=model.kernels,
+            **self._status().limits,
+        )
+        return pipeline
+
+    def _serve(self, pipeline: Pipeline) -> str | None:
+        """Returns what went wrong, if anything."""
+        draining = False
+        while not self._threads.failure:
+            pipeline.watchdog.look()
+            if pipeline.watchdog.hopeless():
+                return "the engine has stopped making progress"
+            if self._leave_at is not None:
+                if not draining:
+                    log.info("draining", held=len(pipeline.ledger))
+                    pipeline.outbox.release("unstarted")
+                    draining = True
+                if not pipeline.ledger or time.monotonic() >= self._leave_at:
+                    return None
+            time.sleep(_LOOK_EVERY_S / 10 if draining else _LOOK_EVERY_S)
+        return self._threads.failure
+
+    def _hand_over(self, pipeline: Pipeline, how: Release) -> None:
+        def release() -> None:
+            pipeline.outbox.release(how)
+            pipeline.inbox.settle()
+            while held := len(pipeline.ledger):
+                pipeline.ledger.wait_for_drop(held, _FAREWELL_S)
+
+        self._leave_at = 0
+        pipeline.engine.pending.close()
+        self._threads.start("handover", release).join(_FAREWELL_S)
+
+    def _withdraw_status(self) -> None:
+        def leave() -> None:
+            with self._control.answering:
+                self._presence.leave()
+
+        self._threads.start("farewell", leave).join(_FAREWELL_S)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        first = self._leave_at in (None, math.inf)
+        self._leave_at = time.monotonic() + (self._options.grace if first else 0)
+        if first and not self._pipeline:
+            raise _StoppedWhileLoading
+
+    def _accepting(self) -> bool:
+        return not self._paused and self._leave_at is None
+
+    def _pause(self) -> str:
+        self._paused = True
+        return self._take_effect()
+
+    def _resume(self) -> str:
+        self._paused = False
+        return self._take_effect()
+
+    def _drain(self) -> str:
+        if self._leave_at is None:
+            self._leave_at = math.inf
+        return self._take_effect()
+
+    def _take_effect(self) -> str:
+        if self._pipeline and not self._accepting():
+            self._pipeline.inbox.settle()
+        self._presence.publish()
+        return self._state()
+
+    def _state(self) -> WorkerState:
+        if not self._pipeline:
+            return "loading"
+        if self._threads.failure or not self._pipeline.watchdog.responsive():
+            return "stalled"
+        if self._leave_at is not None:
+            return "draining"
+        return "paused" if self._paused else "ready"
+
+    def _status(self) -> WorkerStatus:
+        if self._pipeline:
+            return self._pipeline.status(self._state())
+        return WorkerStatus(state="loading", model=self._options.model)

@@ -1,0 +1,49 @@
+"""The options of the commands that load a model."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from inferq.cli.options import Count, QueueOptions, about
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_Device = Annotated[str, Meta(pattern=r"^(auto|cpu)$")]
+_Threads = Annotated[int, Meta(ge=1, le=1024)]
+_BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e8)]
+_Duration = Annotated[float, Meta(gt=0, le=1e8)]
+_Lease = Annotated[float, Meta(ge=2, le=86_400)]
+_LogLevel = Literal["debug", "info", "warning", "error"]
+_LogFormat = Literal["auto", "console", "json"]
+
+
+class ModelOptions(QueueOptions, kw_only=True):
+    model: Annotated[str, about("A hub name or a folder.")] = ""
+    revision: Annotated[str | None, about("A hub branch, tag or commit.")] = None
+    device: Annotated[_Device, about("auto or cpu.")] = "auto"
+    kernels: Annotated[str, about("auto, avx512, avx2, neon or reference.")] = "auto"
+    threads: Annotated[_Threads | None, about("CPU threads. Default: the usable cores")] = None
+    max_model_len: Annotated[Count | None, about("Prompt and output tokens of a request.")] = None
+    max_batch_size: Annotated[Count | None, about("Requests that run at once.")] = None
+    max_batch_tokens: Annotated[Count | None, about("Tokens in one step.")] = None
+    max_prefill_tokens: Annotated[Count | None, about("Tokens of one prompt in one step.")] = None
+    kv_cache_tokens: Annotated[Count | None, about("The size of the KV pool.")] = None
+    block_size: Annotated[_BlockSize, about("Tokens in a KV block: a multiple of 16.")] = 16
+
+
+class WorkerOptions(ModelOptions, kw_only=True):
+    lease: Annotated[_Lease, about("Seconds of silence before another worker takes over.")] = 10
+    grace: Annotated[_Seconds, about("Seconds from SIGTERM to handing requests over.")] = 8
+    retention: Annotated[_Duration, about("Seconds that events outlive their request.")] = 600
+    request_timeout: Annotated[_Duration | None, about("The default of timeout_s.")] = None
+    max_request_bytes: Annotated[Count, about("The size of the largest request.")] = 8 << 20
+    log_level: Annotated[_LogLevel, about("debug, info, warning or error.")] = "info"
+    log_format: Annotated[_LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
+
+
+def given_model_options(options: ModelOptions) -> dict[str, object]:
+    """The options that say how to load a model, where they differ from their defaults."""
+    defaults = ModelOptions()
+    names = set(ModelOptions.__struct_fields__) - set(QueueOptions.__struct_fields__)
+    return {n: getattr(options, n) for n in names if getattr(options, n) != getattr(defaults, n)}

@@ -1,0 +1,47 @@
+"""The limits that a worker runs with: its options, and defaults that suit the device."""
+
+from inferq.errors import InferqError
+from inferq_worker.scheduler.policy import Limits
+from inferq_worker.settings import ModelOptions
+
+# A CPU is bound by arithmetic from about 32 rows, so larger steps would only be slower steps.
+CPU_LIMITS = Limits(max_batch_size=32, max_batch_tokens=256, max_prefill_tokens=128)
+
+
+def step_limits(options: ModelOptions, defaults: Limits) -> Limits:
+    size, tokens, chunk = (
+        options.max_batch_size,
+        options.max_batch_tokens,
+        options.max_prefill_tokens,
+    )
+    for name, value in (("--max-batch-size", size), ("--max-prefill-tokens", chunk)):
+        if tokens and value and value > tokens:
+            raise InferqError(f"{name} {value} is more than --max-batch-tokens {tokens}")
+    tokens = tokens or max(defaults.max_batch_tokens, 2 * (size or 0), chunk or 0)
+    return Limits(
+        max_batch_size=size or min(defaults.max_batch_size, tokens),
+        max_batch_tokens=tokens,
+        max_prefill_tokens=chunk or max(1, tokens // 2),
+    )
+
+
+def context_length(options: ModelOptions, model_context: int) -> int:
+    if (wanted := options.max_model_len or model_context) > model_context:
+        raise InferqError(f"--max-model-len {wanted} is more than the model's {model_context}")
+    return wanted
+
+
+def cache_blocks(options: ModelOptions, useful: int, affordable: int, possible: int) -> int:
+    """From token counts: what a full batch could use, the default's cap, and the hard one."""
+    wanted, block = options.kv_cache_tokens, options.block_size
+    if wanted and wanted > possible:
+        raise InferqError(f"--kv-cache-tokens {wanted} does not fit in memory; {possible} would")
+    blocks = -(-(wanted or min(useful, affordable)) // block)
+    if blocks <= 0:
+        raise InferqError("the weights leave no memory for the KV cache")
+    if (options.max_model_len or 0) > blocks * block:
+        raise InferqError(
+            f"--max-model-len {options.max_model_len} does not fit in a KV cache of "
+            f"{blocks * block} tokens; see --kv-cache-tokens"
+        )
+    return blocks
