@@ -9,13 +9,13 @@ import json
 import statistics
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from inferq import Client
-from inferq_worker.demo.server import private_redis, running
+from harness import INFERQ, ready_worker
+
+from inferq_worker.demo.server import private_redis
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
 
@@ -31,19 +31,12 @@ def json_lines(*command: object) -> list[dict[str, float]]:
 
 
 def inferq(args: argparse.Namespace) -> Speeds:
-    program = [sys.executable, "-m", "inferq"]
-    with private_redis() as url, Client(url) as client:
-        worker = ["worker", "--redis", url, "--model", args.model, "--threads", args.threads]
-        with running([*program, *worker, "--log-level", "warning"]) as process:
-            while not any(status.state == "ready" for status in client.workers().values()):
-                if process.poll() is not None:
-                    sys.exit("the worker did not start")
-                time.sleep(0.5)
-            rows = json_lines(
-                *(*program, "bench", "--redis", url, "--streams", args.streams, "--json"),
-                *("--prompt-tokens", PROMPT_TOKENS, "--output-tokens", OUTPUT_TOKENS),
-                *("--rounds", 1),
-            )
+    options = ["--model", args.model, "--threads", args.threads, "--device", "cpu"]
+    with private_redis() as url, ready_worker(url, *options):
+        rows = json_lines(
+            *(*INFERQ, "bench", "--redis", url, "--streams", args.streams, "--json"),
+            *("--prompt-tokens", PROMPT_TOKENS, "--output-tokens", OUTPUT_TOKENS, "--rounds", 1),
+        )
     return {int(row["streams"]): row["tokens_per_s"] for row in rows}
 
 

@@ -13,7 +13,6 @@ from inferq_worker.settings import ModelOptions, WorkerOptions
 if TYPE_CHECKING:
     from inferq_worker.loaded import LoadedModel
     from inferq_worker.models.files import ModelFiles
-    from inferq_worker.service.worker import Loader
 
 
 def _require_extra() -> None:
@@ -22,14 +21,14 @@ def _require_extra() -> None:
             raise InferqError(f"{package} is missing: install inferq with its [worker] extra")
 
 
-def _load(files: "ModelFiles", options: WorkerOptions) -> "LoadedModel":
+def load_real_model(files: "ModelFiles", options: WorkerOptions) -> "LoadedModel":
     # torch takes seconds to import, and a wrong URL or model name should not wait for it.
     from inferq_worker.loading import load_model
 
     return load_model(files, options)
 
 
-def worker(options: WorkerOptions, load: "Loader" = _load) -> None:
+def worker(options: WorkerOptions) -> None:
     """Serve a queue with a model."""
     if not options.model:
         raise InferqError("--model is required: a hub name or a folder")
@@ -40,7 +39,7 @@ def worker(options: WorkerOptions, load: "Loader" = _load) -> None:
     configure_logs(options.log_level, options.log_format)
     status = 0
     try:
-        Worker(options, load).run()
+        Worker(options, load_real_model).run()
     except InferqError as error:
         complain(str(error))
         status = 1

@@ -8,7 +8,7 @@
 
 #include "cache.h"
 
-enum { PAGE_SCORES = ATTEND_ROWS * SPAN };
+enum { PAGE_SCORES = ATTEND_ROWS * SPAN, NEAR_PAGES = 64 /* this many stay in L2 */ };
 
 /* The queries of one sequence and KV head that are worked on together. */
 typedef struct {
@@ -94,8 +94,12 @@ INLINE void attend_tile(int rows, int dtype, const iq_op *op, const query_tile *
         int64_t block = tile->table[position / op->block_size];
         offsets[page] = page_offset(op, block * op->block_size + position % op->block_size, tile->head);
     }
+    for (size_t at = 0; at < page_bytes(op); at += 64) __builtin_prefetch(keys + offsets[0] + at);
     for (int page = 0; page < pages; page++) {
         const char *upcoming = page + 1 < pages ? keys + offsets[page + 1] : values + offsets[0];
+        /* While decoding, the values come from memory, and this is the time to ask for them. */
+        for (size_t at = 0; pages <= NEAR_PAGES && at < page_bytes(op); at += 64)
+            __builtin_prefetch(values + offsets[page] + at, 0, 2);
         clear_sums(rows, sums);
         add_lines(rows, dtype, sums, tile->queries, IQ_MAX_HEAD_DIM, keys + offsets[page],
                   op->head_dim, upcoming);

@@ -11,6 +11,7 @@
 #endif
 
 #define ISA iq_avx2
+#define VECTOR_REGISTER "+v"
 #define TILE_ROWS 6
 #define ATTEND_ROWS 6
 

@@ -11,6 +11,7 @@
 #endif
 
 #define ISA iq_avx512
+#define VECTOR_REGISTER "+v"
 #define TILE_ROWS 12
 #define ATTEND_ROWS 12
 

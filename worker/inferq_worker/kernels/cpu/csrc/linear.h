@@ -33,6 +33,8 @@ INLINE void add_line(int rows, int dtype, const float *x, const char *line, vec 
         vec input = splat(x[r * PITCH]);
         low[r] = fused(input, weights_low, low[r]);
         high[r] = fused(input, weights_high, high[r]);
+        SETTLE(low[r]);
+        SETTLE(high[r]);
     }
 }
 

@@ -5,6 +5,7 @@
 #include "vector.h"
 
 #define ISA iq_neon
+#define VECTOR_REGISTER "+w"
 #define TILE_ROWS 8
 #define ATTEND_ROWS 5
 

@@ -10,6 +10,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
+/* Has a value computed here, in a register. GCC otherwise defers sums and spills their inputs. */
+#define SETTLE(x) __asm__ volatile("" : VECTOR_REGISTER(x))
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNELS := $(wildcard worker/inferq_worker/kernels/cpu/csrc/*)
+
+.PHONY: demo test lint install redis
+
+demo: install redis
+	$(BIN)/inferq demo
+
+test: install redis
+	$(BIN)/python -c 'from inferq_worker.models.files import find_model; find_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.inferq
+
+redis: $(VENV)/.requirements
+	@sh ops/get-redis.sh $(VENV)
+
+# torch goes first and alone, so that nothing else chooses its build.
+$(VENV)/.requirements: requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "inferq needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install $$(grep '^torch==' requirements.txt)
+	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+$(VENV)/.inferq: $(VENV)/.requirements pyproject.toml setup.py $(KERNELS)
+	$(BIN)/pip install --no-deps --editable .
+	touch $@

@@ -1,0 +1,92 @@
+"""A worker's costs over time: idle CPU, pickup, memory, and life beside a flood of huge prompts."""
+
+import argparse
+import asyncio
+import random
+import statistics
+import time
+from contextlib import suppress
+from itertools import pairwise
+
+import psutil
+from harness import ready_worker
+
+from inferq import AsyncClient, InvalidRequestError, Token
+from inferq_worker.demo.server import private_redis
+
+WORDS = ["queue", "worker", "token", "stream", "🙂", "lease", "block", "model"]
+
+
+def resident_mb(worker: psutil.Process) -> int:
+    return sum(each.memory_info().rss for each in [worker, *worker.children()]) // 10**6
+
+
+def cpu_seconds(worker: psutil.Process) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in [worker, *worker.children()])
+
+
+async def idle(client: AsyncClient, worker: psutil.Process) -> None:
+    await asyncio.sleep(5)
+    before = cpu_seconds(worker)
+    await asyncio.sleep(10)
+    print(f"idle: {(cpu_seconds(worker) - before) * 10:.1f}% of a core")
+    waits = []
+    for _ in range(30):
+        await asyncio.sleep(random.uniform(0, 0.2))
+        done = await client.result(await client.submit(prompt="Hi", max_tokens=1))
+        assert done.metrics
+        waits.append(done.metrics.queue_ms)
+    print(
+        f"from XADD to the first step: {statistics.median(waits):.1f} ms, at most {max(waits):.1f}"
+    )
+
+
+async def neighbours(client: AsyncClient) -> None:
+    async def gaps_ms() -> str:
+        ticket = await client.submit(prompt="Once", max_tokens=400, ignore_eos=True)
+        times = [time.perf_counter() async for e in client.stream(ticket) if isinstance(e, Token)]
+        cuts = statistics.quantiles([1000 * (b - a) for a, b in pairwise(times)], n=100)
+        return f"p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms"
+
+    async def flood(words: int) -> None:
+        messages = [{"role": "user", "content": " ".join(random.choices(WORDS, k=words))}]
+        while True:
+            ticket = await client.submit(messages=messages, max_tokens=1)
+            with suppress(InvalidRequestError):
+                async for _ in client.stream(ticket):
+                    pass
+
+    print(f"between tokens, alone: {await gaps_ms()}")
+    for words, kind in ((160_000, "1 MB prompts, too long to run"), (3000, "3,000-word prompts")):
+        flooding = asyncio.create_task(flood(words))
+        print(f"between tokens, beside {kind}: {await gaps_ms()}")
+        flooding.cancel()
+
+
+async def memory(client: AsyncClient, worker: psutil.Process, requests: int) -> None:
+    async def one() -> None:
+        prompt = " ".join(random.choices(WORDS, k=random.randint(1, 6)))
+        fields = {"stream": random.random() < 0.5, "top_logprobs": 2, "stop": "lease"}
+        await client.result(await client.submit(fields, prompt=prompt, max_tokens=3))
+
+    for served in range(100, requests + 1, 100):
+        await asyncio.gather(*(one() for _ in range(100)))
+        if served % 1000 == 0:
+            print(f"resident after {served} requests: {resident_mb(worker)} MB", flush=True)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--requests", type=int, default=10_000)
+    args = parser.parse_args()
+    options = ["--model", args.model, "--kv-cache-tokens", "8192"]
+    with private_redis() as url, ready_worker(url, *options) as worker:
+        async with AsyncClient(url) as client:
+            await idle(client, worker)
+            await neighbours(client)
+            await memory(client, worker, args.requests)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,68 @@
+import os
+import sys
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from inferq import Client
+from inferq.keys import Keys
+from inferq_worker.models.files import find_model
+from support import REAL_MODEL
+from support.servers import RedisServer
+from support.workers import Fleet
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("INFERQ_")]:
+    del os.environ[name]
+os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as started:
+        yield started
+
+
+@pytest.fixture
+def redis(server):
+    with server.connect() as connection:
+        yield connection
+
+
+@pytest.fixture
+def queue():
+    return f"test-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def keys(queue):
+    return Keys(queue)
+
+
+@pytest.fixture
+def client(server, queue):
+    with Client(server.url, queue, worker_wait=60) as opened:
+        yield opened
+
+
+@pytest.fixture
+def fleet(server, queue, tiny_folder, tmp_path):
+    with Fleet(server.url, queue, tiny_folder, tmp_path) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="session")
+def real_files():
+    return find_model(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)

@@ -1,0 +1,186 @@
+"""The engine and the scheduler, tick by tick, on a scripted model."""
+
+import time
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inferq.protocol import Done, Error, Start, Token
+from inferq_worker.engine import Engine
+from inferq_worker.job import Identity, Job
+from inferq_worker.output.text import Vocabulary
+from inferq_worker.scheduler.blocks import BlockPool
+from inferq_worker.scheduler.policy import Limits
+from inferq_worker.scheduler.scheduler import Scheduler
+from support.engines import record
+from support.scripted import RAISE, ScriptedRunner, expected_tokens
+from support.tiny import byte_level_tokenizer
+
+both_ways = pytest.mark.parametrize("overlaps", [False, True])
+
+
+class Rig:
+    def __init__(self, limits=(4, 16, 8), blocks=64, overlaps=False):
+        self.limits, self.pool = Limits(*limits), BlockPool(blocks, 4)
+        self.runner = ScriptedRunner(self.pool, overlaps=overlaps, thorough=True)
+        self.events = defaultdict(list)
+        self.scheduler = Scheduler(self.limits, self.pool)
+        vocabulary, identity = Vocabulary(byte_level_tokenizer()), Identity("w", "m", "f")
+        self.engine = Engine(self.scheduler, self.runner, vocabulary, identity, self._collect)
+
+    def _collect(self, emissions):
+        for job, event in emissions:
+            self.events[job].append(event)
+
+    def submit(self, prompt, max_tokens, history=None, **options):
+        job = Job("id", "hash", record(prompt, max_tokens, **options), history=history)
+        self.engine.pending.submit(job)
+        return job
+
+    def tick(self, count=1):
+        for _ in range(count):
+            self.engine.tick()
+
+    def finish(self):
+        assert any(not self.engine.tick() for _ in range(10_000))
+        assert sorted(self.pool._free) == list(range(self.pool.total))
+
+    def assert_right(self, job):
+        *before, done = self.events[job]
+        settings = job.record.options
+        expected = expected_tokens(job.record.prompt_token_ids, settings.seed, settings.max_tokens)
+        ends = [i + 1 for i, token in enumerate(expected) if token in settings.stop_token_ids]
+        expected = expected[: min(ends, default=None)]
+        cut_short = done.finish_reason in ("cancelled", "timeout")
+        assert done.token_ids == (expected[: len(done.token_ids)] if cut_short else expected)
+        assert [event.seq for event in self.events[job]] == list(range(1, len(before) + 2))
+        assert [type(event) for event in before] == [Start, *[Token] * len(before)][: len(before)]
+        assert "".join(event.text for event in before[1:]) == done.text
+        return done
+
+
+arrivals = st.tuples(st.integers(0, 6), st.integers(1, 20), st.integers(1, 20), st.integers(0, 60))
+
+
+@settings(max_examples=300)
+@given(
+    requests=st.lists(arrivals, min_size=1, max_size=12),
+    limits=st.tuples(st.integers(1, 6), st.integers(6, 24), st.integers(1, 24)),
+    blocks=st.integers(10, 24),
+    overlaps=st.booleans(),
+)
+def test_any_traffic_keeps_the_budgets_and_the_tokens(requests, limits, blocks, overlaps):
+    rig, jobs = Rig(limits, blocks, overlaps), []
+    for pause, prompt_length, max_tokens, victim in requests:
+        prompt, stops = range(10, 10 + prompt_length), frozenset(range(20, 30))
+        jobs.append(rig.submit(prompt, max_tokens, seed=len(jobs), stop_token_ids=stops))
+        rig.tick(pause)
+        if victim < len(jobs):
+            rig.engine.pending.cancel(jobs[victim])
+    rig.finish()
+    for job in jobs:
+        rig.assert_right(job)
+    for step in rig.runner.steps:
+        assert len(step) <= rig.limits.max_batch_size
+        assert sum(chunk.size for chunk in step) <= rig.limits.max_batch_tokens
+        assert all(0 < chunk.size <= rig.limits.max_prefill_tokens for chunk in step)
+
+
+def test_prefill_is_mixed_into_decoding_and_a_short_prompt_passes_long_ones():
+    rig = Rig(blocks=200)
+    rig.submit([10], 50)
+    rig.tick(2)
+    for length in (200, 150, 3):
+        rig.submit([11] * length, 2)
+    rig.tick()
+    shares = [(chunk.sequence.prompt_length, chunk.size) for chunk in rig.runner.steps[-1]]
+    assert shares == [(1, 1), (200, 8), (3, 3), (150, 4)]
+
+
+@both_ways
+def test_the_sequence_with_the_least_output_is_parked(overlaps):
+    rig = Rig(blocks=8, overlaps=overlaps)
+    older = rig.submit([10], 30)
+    rig.tick(5)
+    newer = rig.submit([11], 30)
+    rig.finish()
+    assert rig.assert_right(older).metrics.preemptions == 0
+    assert rig.assert_right(newer).metrics.preemptions > 0
+
+
+@both_ways
+@pytest.mark.parametrize("reason", ["cancelled", "timeout"])
+@pytest.mark.parametrize("state", ["queued", "prefilling", "decoding", "parked"])
+def test_cancel_and_deadline_in_every_state(state, reason, overlaps, monkeypatch):
+    rig = Rig(limits=(1 if state == "queued" else 2, 16, 4), blocks=12, overlaps=overlaps)
+    bystander = rig.submit([10], 44)
+    rig.tick(3)
+    job = rig.submit([11] * 12, 30, timeout_s=1000)
+    rig.tick({"queued": 2, "prefilling": 1, "decoding": 6, "parked": 22}[state])
+    (sequence,) = {*rig.scheduler.running, *rig.scheduler.waiting} - {rig.runner.steps[0][0][0]}
+    assert (bool(sequence.blocks), bool(sequence.output_length)) == {
+        "queued": (False, False),
+        "prefilling": (True, False),
+        "decoding": (True, True),
+        "parked": (False, True),
+    }[state]
+    if reason == "cancelled":
+        rig.engine.pending.cancel(job)
+    else:
+        monkeypatch.setattr(time, "monotonic", lambda: job.enqueued_at + 1000)
+    rig.tick()
+    assert rig.assert_right(job).finish_reason == reason
+    assert not sequence.blocks
+    assert (len(rig.events[job]) == 1) == (state == "queued")
+    rig.finish()
+    assert rig.assert_right(bystander).finish_reason == "length"
+
+
+def test_an_expired_request_never_reaches_the_model():
+    rig = Rig()
+    job = rig.submit([10], 5, timeout_s=1)
+    job.enqueued_at -= 2
+    rig.finish()
+    assert [(type(event), event.finish_reason) for event in rig.events[job]] == [(Done, "timeout")]
+    assert not rig.runner.steps
+
+
+@both_ways
+def test_a_failed_step_ends_only_the_request_at_fault(overlaps):
+    rig = Rig(overlaps=overlaps)
+    bystanders = [rig.submit([10], 20)]
+    rig.tick(4)
+    culprit = rig.submit([12] * 9 + [RAISE], 5)
+    bystanders.append(rig.submit([11] * 20, 20))
+    rig.finish()
+    assert rig.events[culprit][-1].code == "internal"
+    assert [rig.assert_right(job).finish_reason for job in bystanders] == ["length"] * 2
+
+
+def test_a_request_that_can_never_run_fails_with_a_diagnostic():
+    rig = Rig(blocks=4)
+    stuck, behind = rig.submit([10] * 40, 1), rig.submit([11], 5)
+    rig.finish()
+    (error,) = rig.events[stuck]
+    assert isinstance(error, Error)
+    assert error.code == "no_progress"
+    assert "4 of 4 blocks" in error.message
+    rig.assert_right(behind)
+
+
+@given(cut=st.integers(0, 39), seed=st.integers(0, 20))
+def test_a_replayed_request_goes_on_with_the_same_events(cut, seed):
+    rig = Rig()
+    options = {"seed": seed, "top_logprobs": 0, "stop": ("the end", "e!", " t?")}
+    whole = rig.submit([10, 11], 40, **options)
+    rig.finish()
+    *events, done = rig.events[whole]
+    cut = min(cut, len(done.token_ids) - 1)
+    resumed = rig.submit([10, 11], 40, [(p.token_id, p) for p in done.logprobs[:cut]], **options)
+    rig.finish()
+    *rest, resumed_done = rig.events[resumed]
+    assert rest == events[1 + cut :]
+    resumed_done.metrics = done.metrics
+    assert resumed_done == done

@@ -1,0 +1,30 @@
+import pytest
+
+from inferq_worker.kernels.cpu import library
+from inferq_worker.kernels.cpu.backend import CpuKernels
+from inferq_worker.kernels.reference import ReferenceKernels
+from support.builds import RemoteExecutor, build
+
+NATIVE = library.usable_instruction_sets()
+STAND_INS = {"avx512": "lanes16", "neon": "qemu-neon"}
+REMOTE = ["asan", *(stand_in for name, stand_in in STAND_INS.items() if name not in NATIVE)]
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return ReferenceKernels()
+
+
+@pytest.fixture(scope="session")
+def native():
+    return CpuKernels(library.ThreadPool(NATIVE[0], 1))
+
+
+@pytest.fixture(scope="session", params=[*NATIVE, *REMOTE])
+def kernels(request, tmp_path_factory):
+    if request.param in NATIVE:
+        yield CpuKernels(library.ThreadPool(request.param, 3))
+        return
+    executor = RemoteExecutor(request.param, build(request.param, tmp_path_factory.mktemp("build")))
+    with executor.process:
+        yield CpuKernels(executor)

@@ -1,0 +1,32 @@
+/* The kernels with AVX-512's lanes and tiles, in plain C, for machines that cannot run it. */
+#define LANES 16
+#include "vector.h"
+
+#define ISA iq_lanes16
+#define VECTOR_REGISTER "+m"
+#define TILE_ROWS 12
+#define ATTEND_ROWS 12
+
+#define LANEWISE(name, parameters, value)             \
+    static vec name parameters {                      \
+        vec out;                                      \
+        for (int i = 0; i < LANES; i++) out[i] = value; \
+        return out;                                   \
+    }
+
+LANEWISE(splat, (float x), x)
+LANEWISE(fused, (vec a, vec b, vec c), fmaf(a[i], b[i], c[i]))
+LANEWISE(larger, (vec a, vec b), a[i] > b[i] ? a[i] : b[i])
+LANEWISE(load_f16, (const void *p), ((const _Float16 *)p)[i])
+
+static int any(ivec mask) {
+    int found = 0;
+    for (int i = 0; i < LANES; i++) found |= mask[i];
+    return found;
+}
+
+static void store_f16(void *p, vec x) {
+    for (int i = 0; i < LANES; i++) ((_Float16 *)p)[i] = x[i];
+}
+
+#include "kernels.h"

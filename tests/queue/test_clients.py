@@ -1,0 +1,195 @@
+"""Both clients against a real Redis, with the test in the worker's place."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import inferq
+from inferq import AsyncClient, Client, Done, Start, Ticket, Token
+from support.servers import free_port
+
+
+class Blocking:
+    """An `AsyncClient` with the manners of a `Client`."""
+
+    def __init__(self, *arguments, **options):
+        self._client, self._loop = AsyncClient(*arguments, **options), asyncio.new_event_loop()
+
+    def __getattr__(self, name):
+        method = getattr(self._client, name)
+        return lambda *a, **k: self._loop.run_until_complete(method(*a, **k))
+
+    def stream(self, *arguments, **options):
+        events = self._client.stream(*arguments, **options)
+        try:
+            while event := self._loop.run_until_complete(anext(events, None)):
+                yield event
+        finally:
+            self._loop.run_until_complete(events.aclose())
+
+
+@pytest.fixture(params=[Client, Blocking], ids=["sync", "async"])
+def connect(request, server, queue):
+    opened = []
+
+    def open_client(url=server.url, **options):
+        opened.append(request.param(url, queue, **options))
+        return opened[-1]
+
+    yield open_client
+    for client in opened:
+        client.close()
+
+
+@pytest.fixture
+def write(redis, keys):
+    def add(ticket, seq, kind, **fields):
+        usage = {"prompt_tokens": 1, "completion_tokens": 1}
+        body = {
+            "start": {"worker": "w", "model": "m", "fingerprint": "f", "seed": 1},
+            "token": {"text": f"t{seq}", "token_ids": [seq], "part": "content"},
+            "done": {"finish_reason": "stop", "text": "all", "token_ids": [], "usage": usage},
+            "error": {"message": "why", "field": None, "retryable": False},
+        }.get(kind, {})
+        head = {"id": ticket.id, "seq": seq, "type": kind, "request_hash": ticket.request_hash}
+        redis.xadd(keys.events(ticket.id), {"json": json.dumps(head | body | fields)}, f"0-{seq}")
+
+    return add
+
+
+def test_no_event_is_missed_however_early_and_none_needs_the_channel(connect, write):
+    client = connect()
+    ticket = client.submit(prompt="hi")
+    write(ticket, 1, "start")
+    write(ticket, 2, "token", from_the_future=True)
+    events = client.stream(ticket)
+    assert [type(next(events)), type(next(events))] == [Start, Token]
+    write(ticket, 3, "a type from the future")
+    for seq in range(4, 1500):
+        write(ticket, seq, "token")
+    threading.Timer(0.1, write, (ticket, 1500, "done")).start()
+    assert [event.seq for event in events] == list(range(4, 1501))
+    assert [event.seq for event in client.stream(ticket.id, after=1498)] == [1499, 1500]
+    assert list(client.stream(ticket, after=1500)) == []
+    assert isinstance(client.result(ticket.id), Done)
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [("too_large", inferq.InvalidRequestError), ("from_the_future", inferq.RequestError)],
+)
+def test_an_error_event_is_raised(connect, write, code, kind):
+    client = connect()
+    ticket = client.submit(prompt="hi")
+    write(ticket, 1, "error", code=code, field="prompt", retryable=True)
+    with pytest.raises(inferq.RequestError, match="why") as raised:
+        client.result(ticket)
+    error = raised.value
+    assert (type(error), error.code, error.field, error.retryable) == (kind, code, "prompt", True)
+
+
+def test_a_queue_without_a_live_worker_says_so(connect, redis, keys):
+    redis.hset(keys.workers, "gone", json.dumps({"state": "ready", "model": "m", "expires_at": 1}))
+    redis.hset(keys.workers, "garbled", "{")
+    client = connect(worker_wait=0)
+    ticket = client.submit(prompt="hi")
+    with pytest.raises(inferq.NoWorkerError, match=keys.queue):
+        list(client.stream(ticket))
+    assert redis.xlen(keys.requests) == 1
+    assert not redis.exists(keys.cancel(ticket.id))
+    alive = {"state": "loading", "model": "m", "expires_at": time.time() + 600}
+    redis.hset(keys.workers, "alive", json.dumps(alive))
+    assert list(client.workers()) == ["alive"]
+    with pytest.raises(inferq.WaitTimeoutError):
+        client.result(ticket, timeout=0.05)
+
+
+def test_a_lost_request_is_reported(connect, redis, keys):
+    client = connect()
+    ticket = client.submit(prompt="hi")
+    redis.delete(keys.requests)
+    with pytest.raises(inferq.RequestLostError):
+        client.result(ticket)
+
+
+@pytest.mark.parametrize("cancel_on_exit", [True, False])
+def test_leaving_a_stream_cancels_it_unless_asked_not_to(
+    connect, write, redis, keys, cancel_on_exit
+):
+    client = connect()
+    ticket = client.submit(prompt="hi")
+    write(ticket, 1, "start")
+    events = client.stream(ticket, cancel_on_exit=cancel_on_exit)
+    next(events)
+    events.close()
+    assert (redis.ttl(keys.cancel(ticket.id)) > 0) == cancel_on_exit
+
+
+def test_a_finished_stream_is_not_cancelled(connect, write, redis, keys):
+    client = connect()
+    ticket = client.submit(prompt="hi")
+    write(ticket, 1, "done")
+    events = client.stream(ticket)
+    next(events)
+    events.close()
+    assert not redis.exists(keys.cancel(ticket.id))
+
+
+def test_a_backlog_limit_counts_what_no_worker_holds(connect, redis, keys):
+    client = connect(max_backlog=2)
+    for _ in range(2):
+        client.submit(prompt="hi")
+    with pytest.raises(inferq.BacklogFullError, match="2 requests waiting"):
+        client.submit(prompt="hi")
+    redis.xgroup_create(keys.requests, "workers", "0")
+    redis.xreadgroup("workers", "w", {keys.requests: ">"}, count=1)
+    client.submit(prompt="hi")
+    assert redis.xlen(keys.requests) == 3
+
+
+@pytest.mark.parametrize("fields", [{"id": "a b"}, {"top_p": float("nan")}, {"stop": object()}])
+def test_what_cannot_be_sent_is_refused_by_name(connect, fields):
+    with pytest.raises(inferq.InvalidRequestError) as raised:
+        connect().submit(prompt="hi", **fields)
+    assert [raised.value.field] == list(fields)
+
+
+def test_an_unreachable_redis_is_reported_without_the_password(connect):
+    with pytest.raises(inferq.RedisUnavailableError, match="unreachable") as raised:
+        connect(f"redis://me:hunter2@127.0.0.1:{free_port()}").submit(prompt="hi")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_many_async_readers_share_reads_and_leave_independently(server, queue, write, redis, keys):
+    tickets = [Ticket(f"r{i}", None, "hash") for i in range(150)]
+
+    async def follow(client, ticket):
+        return [event.seq async for event in client.stream(ticket)]
+
+    async def scenario():
+        async with AsyncClient(server.url, queue) as client:
+            tasks = [asyncio.create_task(follow(client, t)) for t in [*tickets, tickets[1]]]
+            await asyncio.sleep(0.05)
+            tasks[0].cancel()
+            for seq, kind in enumerate(["start", "token", "done"], 1):
+                for ticket in tickets[1:]:
+                    write(ticket, seq, kind)
+                await asyncio.sleep(0.01)
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    cancelled, *others = asyncio.run(scenario())
+    assert isinstance(cancelled, asyncio.CancelledError)
+    assert others == [[1, 2, 3]] * 150
+    assert redis.keys(keys.cancel("*")) == [keys.cancel("r0").encode()]
+
+
+def test_the_producer_and_the_command_line_import_nothing_heavy():
+    heavy = {"torch", "transformers", "numpy", "structlog", "psutil"}
+    code = "import sys, inferq.cli.main as main; main.build_app(); "
+    code += f"sys.exit(bool({heavy} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

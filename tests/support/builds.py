@@ -1,0 +1,77 @@
+"""Builds of the C kernels that run in a process of their own."""
+
+import ctypes
+import struct
+import subprocess
+from pathlib import Path
+
+from inferq_worker.kernels.cpu import library
+from support import need_programs
+
+SOURCES = Path(library.__file__).with_name("csrc")
+TESTS = Path(__file__).parents[1] / "kernels"
+FLAGS = ["-std=gnu11", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS += ["-Wall", "-Werror", "-Wno-psabi", f"-I{SOURCES}"]
+
+
+def build(name, folder):
+    """The command that runs the named build."""
+    compiler, emulator, flags = "cc", [], ["-O1"]
+    if name == "asan":
+        source = f"{library.usable_instruction_sets()[0]}.c"
+        flags += ["-g1", "-fsanitize=address"]
+    elif name == "qemu-neon":
+        source, compiler, emulator = "neon.c", "aarch64-linux-gnu-gcc", ["qemu-aarch64"]
+        flags = ["-O3", "-static"]
+    else:
+        source = f"{name}.c"
+    need_programs(compiler, *emulator)
+    program = folder / name
+    files = [f'-DISA_SOURCE="{source}"', TESTS / "replay.c", SOURCES / "pool.c"]
+    subprocess.run([compiler, *FLAGS, *flags, *files, "-o", program, "-lm"], check=True)
+    return [*emulator, program]
+
+
+class RemoteExecutor:
+    """Each buffer gets an allocation of its exact size, so the sanitizer sees any overrun."""
+
+    def __init__(self, name, command):
+        self.name = name
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.lanes = self.process.stdout.read(1)[0]
+
+    def progress(self):
+        return 0
+
+    def prepare(self, ops):
+        return lambda: self._run(ops)
+
+    def _run(self, ops):
+        spans = _merged(tensor for op in ops for tensor in op.tensors.values())
+        message = [struct.pack("Q", len(spans))]
+        for start, end in spans:
+            message += [struct.pack("Q", end - start), ctypes.string_at(start, end - start)]
+        message.append(struct.pack("Q", len(ops)))
+        for op in ops:
+            raw = library.RawOp.from_buffer_copy(op.raw)
+            for name, tensor in op.tensors.items():
+                address = tensor.data_ptr()
+                index = next(i for i, (start, end) in enumerate(spans) if start <= address < end)
+                setattr(raw, name, (index + 1) << 40 | address - spans[index][0])
+            message.append(bytes(raw))
+        self.process.stdin.write(b"".join(message))
+        self.process.stdin.flush()
+        for start, end in spans:
+            reply = self.process.stdout.read(end - start)
+            assert len(reply) == end - start, f"the {self.name} build crashed"
+            ctypes.memmove(start, reply, end - start)
+
+
+def _merged(tensors):
+    spans = []
+    for start, end in sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors):
+        if spans and start < spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        else:
+            spans.append([start, end])
+    return spans

@@ -1,0 +1,21 @@
+"""Models run in the test's own process."""
+
+import json
+
+from inferq_worker.job import Options, Record
+from inferq_worker.loading import load_model
+from inferq_worker.models.files import find_model
+from inferq_worker.settings import ModelOptions
+
+
+def load(folder, **options):
+    return load_model(find_model(str(folder)), ModelOptions(**options))
+
+
+def record(prompt, max_tokens, *, timeout_s=None, **options):
+    settings = Options(max_tokens=max_tokens, **options)
+    return Record(prompt_token_ids=list(prompt), options=settings, timeout_s=timeout_s)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

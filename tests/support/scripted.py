@@ -1,0 +1,143 @@
+"""A model with no weights, whose tokens are a hash of its KV cache and the seed.
+
+Run as a program, this is `inferq` with that model, and the variable SCRIPT holds the arguments of
+`ScriptedRunner` as JSON.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+
+from tokenizers import Tokenizer
+
+from inferq.protocol import Logprob
+from inferq_worker import commands
+from inferq_worker.intake.profile import Profile
+from inferq_worker.loaded import LoadedModel
+from inferq_worker.output.text import Vocabulary
+from inferq_worker.sampling.draws import Draws
+from inferq_worker.sampling.noise import noise_key
+from inferq_worker.scheduler.blocks import BlockPool
+from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.sizing import CPU_LIMITS, step_limits
+
+VOCAB_SIZE = 320
+# It never draws the special tokens, nor these, which a prompt can use to make trouble.
+RAISE, KILL, HANG, BREAK_ENGINE = 3, 4, 5, 6
+FIRST_DRAWN = 7
+
+
+def mix(state, token):
+    return (state * 1_000_003 + token + 1) % (2**61 - 1)
+
+
+def draw(state, key):
+    return FIRST_DRAWN + (state ^ key) % 1_000_000_007 % (VOCAB_SIZE - FIRST_DRAWN)
+
+
+def expected_tokens(prompt, seed, count):
+    state, tokens = 0, []
+    for token in prompt:
+        state = mix(state, token)
+    for _ in range(count):
+        tokens.append(draw(state, noise_key(seed)))
+        state = mix(state, tokens[-1])
+    return tokens
+
+
+class ScriptedRunner:
+    def __init__(self, pool, step_s=0, overlaps=False, thorough=False):
+        self.overlaps = overlaps
+        self.steps = []
+        self._block_size = pool.block_size
+        self._cache = [0] * (pool.total * pool.block_size)
+        self._step_s = step_s
+        self._thorough = thorough
+        self._states = {}
+        self._drawn = {}
+
+    def forward(self, step):
+        if self._thorough:
+            self.steps.append(step)
+        if self._step_s:
+            time.sleep(self._step_s)
+        self._states = {}
+        for sequence, start, size, samples in step:
+            state = self._cache[self._slot(sequence, start - 1)] if start else 0
+            if self._thorough:
+                self._check_cache(sequence, start)
+            for position in range(start, start + size):
+                known = position < len(sequence.tokens)
+                token = sequence.tokens[position] if known else self._drawn[sequence]
+                if token < FIRST_DRAWN:
+                    self._make_trouble(token)
+                state = self._cache[self._slot(sequence, position)] = mix(state, token)
+            if samples:
+                self._states[sequence] = state
+
+    def sample(self, samplers):
+        draws = Draws()
+        for sampler in samplers:
+            sampler.request_draw(draws)
+        table = draws.table()
+        keys = zip(table["key_low"].tolist(), table["key_high"].tolist(), strict=True)
+        self._drawn = {
+            sequence: draw(state, low | high << 32)
+            for (sequence, state), (low, high) in zip(self._states.items(), keys, strict=True)
+        }
+        results = [
+            (token, None if sampler.top_logprobs is None else Logprob(token, -token / 7, []))
+            for token, sampler in zip(self._drawn.values(), samplers, strict=True)
+        ]
+        return lambda: results
+
+    def progress(self):
+        return 0
+
+    def _slot(self, sequence, position):
+        block, offset = divmod(position, self._block_size)
+        return sequence.blocks[block] * self._block_size + offset
+
+    def _check_cache(self, sequence, length):
+        state = 0
+        for position in range(length):
+            state = mix(state, sequence.tokens[position])
+            if self._cache[self._slot(sequence, position)] != state:
+                # Not an Exception, which the engine would contain.
+                raise SystemExit("a sequence's cache was overwritten")
+
+    def _make_trouble(self, token):
+        if token == RAISE:
+            raise ValueError("scripted failure")
+        if token == KILL:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if token == HANG:
+            time.sleep(3600)
+        if token == BREAK_ENGINE:
+            raise SystemExit
+
+
+def load(files, options):
+    script = json.loads(os.environ.get("SCRIPT", "{}"))
+    time.sleep(script.pop("load_s", 0))
+    fingerprint = script.pop("fingerprint", "scripted")
+    pool = BlockPool((options.kv_cache_tokens or 1 << 19) // options.block_size, options.block_size)
+    context = min(options.max_model_len or 1 << 17, pool.total * pool.block_size)
+    return LoadedModel(
+        runner=ScriptedRunner(pool, **script),
+        scheduler=Scheduler(step_limits(options, CPU_LIMITS), pool),
+        vocabulary=Vocabulary(Tokenizer.from_file(str(files.folder / "tokenizer.json"))),
+        profile=Profile(model=files.name, vocab_size=VOCAB_SIZE, context=context, eos_token_ids=[]),
+        fingerprint=fingerprint,
+        kernels="scripted",
+        exact=True,
+    )
+
+
+if __name__ == "__main__":
+    from inferq.cli.main import main
+
+    commands.load_real_model = load
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""Worker processes, and a raw view of what they store."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from inferq import Client
+from support import wait_for
+
+SCRIPTED = Path(__file__).with_name("scripted.py")
+
+
+class WorkerProcess(subprocess.Popen):
+    def __init__(self, command, environment, log_path):
+        self.log_path = log_path
+        with log_path.open("w") as log:
+            super().__init__(list(map(str, command)), env=os.environ | environment, stderr=log)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+
+class Fleet:
+    def __init__(self, url, queue, model, folder):
+        self.url, self.queue, self.model, self.folder = url, queue, model, folder
+        self.workers = []
+        self.client = Client(url, queue, worker_wait=60)
+
+    def launch(self, *, scripted=True, script=None, url=None, **options):
+        """`script` holds the arguments of the scripted runner."""
+        program = [SCRIPTED] if scripted else ["-m", "inferq"]
+        options = {"model": self.model, "queue": self.queue, "threads": 1, **options}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        environment = {"INFERQ_REDIS": url or self.url, "SCRIPT": json.dumps(script or {})}
+        log_path = self.folder / f"worker-{len(self.workers)}.log"
+        worker = WorkerProcess([sys.executable, *program, "worker", *flags], environment, log_path)
+        self.workers.append(worker)
+        return worker
+
+    def start(self, count=None, **options):
+        """Launches one worker, or a list of `count`, and waits until they are ready."""
+        workers = [self.launch(**options) for _ in range(count or 1)]
+        for worker in workers:
+            self.wait_state(worker, "ready")
+        return workers if count else workers[0]
+
+    def wait_state(self, worker, state):
+        def reached():
+            status = self.status(worker)
+            assert status or worker.poll() is None, worker.log
+            return status and status.state == state
+
+        wait_for(reached, 120)
+
+    def status(self, worker):
+        for name, status in self.client.workers().items():
+            if f"-{worker.pid}-" in name:
+                worker.name = name
+                return status
+        return None
+
+    def named(self, name):
+        return next(worker for worker in self.workers if f"-{worker.pid}-" in name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for worker in self.workers:
+            worker.kill()
+            worker.wait()
+            print(worker.log[-3000:], file=sys.stderr)
+        self.client.close()
+
+
+def stored_events(redis, keys, request_id):
+    entries = redis.xrange(keys.events(request_id))
+    events = [json.loads(fields[b"json"]) for _, fields in entries]
+    assert [entry.decode() for entry, _ in entries] == [f"0-{event['seq']}" for event in events]
+    return events
+
+
+def final_events(redis, keys, request_id):
+    """Waits for the last event, and checks what the protocol promises of every request."""
+
+    def ended():
+        events = stored_events(redis, keys, request_id)
+        return events if events and events[-1]["type"] in ("done", "error") else None
+
+    events = wait_for(ended)
+    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
+    assert {event["id"] for event in events} == {request_id}
+    if len(events) > 1:
+        assert [event["type"] for event in events[:-1]] == ["start"] + ["token"] * (len(events) - 2)
+        if events[-1]["type"] == "done":
+            tokens = events[1:-1]
+            assert "".join(event["text"] for event in tokens) == events[-1]["text"]
+            assert [t for event in tokens for t in event["token_ids"]] == events[-1]["token_ids"]
+    return events
