@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard worker/inferq_worker/kernels/cpu/csrc/*)
 
-.PHONY: demo test lint install redis
+.PHONY: demo test test-gpu chaos lint install redis
 
 demo: install redis
 	$(BIN)/inferq demo
@@ -11,6 +11,16 @@ demo: install redis
 test: install redis
 	$(BIN)/python -c 'from inferq_worker.models.files import find_model; find_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
 	$(BIN)/pytest $(ARGS)
+
+# GPU_PYTHON names an environment that already has the packages, and then nothing is installed.
+test-gpu: export PYTHONPATH := producer:worker:$(PYTHONPATH)
+test-gpu: $(if $(GPU_PYTHON),,install)
+	$(or $(GPU_PYTHON),$(BIN)/python) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu/test_kernels.py tests/gpu/test_model.py
+	$(or $(GPU_PYTHON),$(BIN)/python) ops/gpu_bench.py
+
+chaos: install redis
+	CHAOS=long $(BIN)/pytest -s tests/queue/test_chaos.py
 
 lint: install
 	$(BIN)/ruff check

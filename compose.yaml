@@ -42,7 +42,7 @@ services:
   worker-gpu:
     <<: *worker
     profiles: [gpu]
-    command: [worker, --device, cuda]
+    command: [worker, --device, cuda, --gpu-lease-dir, /models/gpu-leases]
     build:
       context: .
       dockerfile: ops/Dockerfile

@@ -27,3 +27,7 @@ def ready_worker(
                 sys.exit("the worker did not start")
             time.sleep(0.2)
         yield psutil.Process(process.pid)
+
+
+def resident_mb(worker: psutil.Process) -> int:
+    return sum(each.memory_info().rss for each in [worker, *worker.children()]) // 10**6

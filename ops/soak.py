@@ -9,16 +9,12 @@ from contextlib import suppress
 from itertools import pairwise
 
 import psutil
-from harness import ready_worker
+from harness import ready_worker, resident_mb
 
 from inferq import AsyncClient, InvalidRequestError, Token
 from inferq_worker.demo.server import private_redis
 
 WORDS = ["queue", "worker", "token", "stream", "🙂", "lease", "block", "model"]
-
-
-def resident_mb(worker: psutil.Process) -> int:
-    return sum(each.memory_info().rss for each in [worker, *worker.children()]) // 10**6
 
 
 def cpu_seconds(worker: psutil.Process) -> float:

@@ -3,6 +3,7 @@ import sys
 import uuid
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from inferq import Client
@@ -19,6 +20,9 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("INFERQ_")]:
     del os.environ[name]
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
 
 

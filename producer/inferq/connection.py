@@ -2,6 +2,8 @@
 
 import random
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 from urllib.parse import unquote, urlsplit
 
@@ -71,6 +73,15 @@ class Endpoint:
 
     def connect(self) -> redis.Redis:
         return cast(redis.Redis, self._open(redis, redis.retry.Retry(NoBackoff(), 0)))
+
+    @contextmanager
+    def session(self) -> Iterator[Any]:
+        """A client for one short job, whose first failure ends it."""
+        try:
+            with self.connect() as connection:
+                yield connection
+        except REDIS_ERRORS as error:
+            raise self.failure(error) from None
 
     def connect_async(self) -> redis.asyncio.Redis:
         retry = redis.asyncio.retry.Retry(NoBackoff(), 0)

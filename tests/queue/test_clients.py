@@ -13,6 +13,8 @@ import inferq
 from inferq import AsyncClient, Client, Done, Start, Ticket, Token
 from support.servers import free_port
 
+pytestmark = pytest.mark.broker
+
 
 class Blocking:
     """An `AsyncClient` with the manners of a `Client`."""

@@ -8,7 +8,16 @@ import pytest
 from inferq import IdConflictError
 from support import wait_for
 from support.scripted import expected_tokens
+from support.servers import Cluster, RedisServer, Sentinel
 from support.workers import Fleet, final_events, stored_events
+
+pytestmark = pytest.mark.broker
+
+
+@pytest.fixture(scope="module", params=[RedisServer, Sentinel, Cluster])
+def server(request, tmp_path_factory):
+    with request.param(tmp_path_factory.mktemp("redis")) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +137,7 @@ def test_a_running_request_can_be_cancelled_or_time_out(redis, keys, send, name)
 
 def test_cancelled_or_expired_in_the_queue_gets_a_lone_done(redis, keys, send, name):
     redis.set(keys.cancel(name), 1)
-    with redis.pipeline() as together:
+    with redis.pipeline(transaction=False) as together:
         together.xadd(keys.requests, {"json": json.dumps({"id": name, "prompt": "hi"})})
         together.xadd(keys.requests, {"json": json.dumps({"prompt": "hi", "timeout_s": 1e-9})})
         expired = together.execute()[1].decode()

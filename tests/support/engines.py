@@ -9,7 +9,7 @@ from inferq_worker.settings import ModelOptions
 
 
 def load(folder, **options):
-    return load_model(find_model(str(folder)), ModelOptions(**options))
+    return load_model(find_model(str(folder)), ModelOptions(**{"device": "cpu", **options}))
 
 
 def record(prompt, max_tokens, *, timeout_s=None, **options):

@@ -5,7 +5,7 @@ from array import array
 
 import torch
 
-from inferq_worker.kernels.batch import Batch, Extent
+from inferq_worker.kernels.batch import Extent
 from inferq_worker.kernels.interface import Attention, LayerCache, Norm, Projection
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.sampling.draws import Draws, read_logprob
@@ -20,11 +20,21 @@ def values(seed, *shape, scale=1.0, dtype=torch.float32):
 
 
 def new_batch(kernels, tokens, sequences=1, context=16, block_size=16):
-    return Batch(tokens, sequences, context, block_size)
+    return kernels.batch(tokens, sequences, context, block_size)
 
 
 def run(kernels, batch, calls):
-    kernels.record(batch, calls)()
+    """Recording may use the batch, so its contents are put back."""
+    contents = batch.host_words.copy()
+    forward = kernels.record(batch, calls, graphs=False)
+    batch.host_words[:] = contents
+    forward()
+    wait(kernels)
+
+
+def wait(kernels):
+    if kernels.overlaps:
+        kernels._cuda.mark()()
 
 
 def filled(kernels, batch, extent, data, dtype):
@@ -104,6 +114,7 @@ def attention(kernels, lengths, plan, dtype, heads, block_size=16, window=0, fea
         fill_batch(batch, step)
         qkv.used.copy_(torch.cat([inputs[c.sequence][c.start :][: c.size] for c in step]))
         forward()
+        wait(kernels)
         for chunk, rows in zip(step, out.used.split([c.size for c in step]), strict=True):
             outputs[chunk.sequence].append(rows.float().cpu().clone())
             chunk.sequence.computed += chunk.size

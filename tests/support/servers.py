@@ -3,14 +3,17 @@
 import os
 import socket
 import subprocess
+from contextlib import ExitStack
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from inferq.connection import Endpoint
 from inferq_worker.demo.server import find_server
 from support import wait_for
 
+# Another server to test with, such as the path of a valkey-server.
 PROGRAM = os.environ.get("TEST_REDIS_SERVER")
 
 
@@ -62,3 +65,55 @@ class RedisServer:
 
     def __exit__(self, *exception):
         self.kill()
+
+
+class Deployment(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+
+    def add(self, name, *settings, **options):
+        return self.enter_context(RedisServer(self._folder / name, *settings, **options))
+
+    def connect(self):
+        return Endpoint(self.url).connect()
+
+
+class Sentinel(Deployment):
+    """A primary, its replica and one sentinel."""
+
+    def __enter__(self):
+        self.primary = self.add("primary", "repl-diskless-sync-delay 0")
+        self.replica = self.add("replica", f"replicaof 127.0.0.1 {self.primary.port}")
+        wait_for(lambda: self.replica.call("INFO")["master_link_status"] == "up")
+        watch = [
+            f"monitor main 127.0.0.1 {self.primary.port} 1",
+            "down-after-milliseconds main 1500",
+        ]
+        self.sentinel = self.add("sentinel", *(f"sentinel {line}" for line in watch), sentinel=True)
+        wait_for(lambda: "+slave" in (self.sentinel.folder / "log").read_text())
+        # The first sentinel named is down.
+        self.url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{self.sentinel.port}/main/1"
+        return self
+
+
+class Cluster(Deployment):
+    """Three primaries."""
+
+    def __enter__(self):
+        buses = [free_port() for _ in range(3)]
+        self.nodes = [
+            self.add(str(bus), "cluster-enabled yes", f"cluster-port {bus}") for bus in buses
+        ]
+        for index, node in enumerate(self.nodes):
+            node.call("CLUSTER", "ADDSLOTSRANGE", index * 5462, min(index * 5462 + 5461, 16383))
+            node.call("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
+        for node in self.nodes[1:]:
+            node.call("CLUSTER", "MEET", "127.0.0.1", self.nodes[0].port, buses[0])
+        wait_for(
+            lambda: all("state:ok" in str(node.call("CLUSTER", "INFO")) for node in self.nodes)
+        )
+        self.url = "redis+cluster://" + ",".join(
+            f"127.0.0.1:{node.port}" for node in self.nodes[:2]
+        )
+        return self

@@ -22,6 +22,10 @@ class WorkerProcess(subprocess.Popen):
     def log(self):
         return self.log_path.read_text()
 
+    def logged(self, event):
+        lines = [json.loads(line) for line in self.log.splitlines() if line.endswith("}")]
+        return [line for line in lines if line["event"] == event]
+
 
 class Fleet:
     def __init__(self, url, queue, model, folder):
@@ -32,7 +36,13 @@ class Fleet:
     def launch(self, *, scripted=True, script=None, url=None, **options):
         """`script` holds the arguments of the scripted runner."""
         program = [SCRIPTED] if scripted else ["-m", "inferq"]
-        options = {"model": self.model, "queue": self.queue, "threads": 1, **options}
+        options = {
+            "model": self.model,
+            "queue": self.queue,
+            "threads": 1,
+            "device": "cpu",
+            **options,
+        }
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         environment = {"INFERQ_REDIS": url or self.url, "SCRIPT": json.dumps(script or {})}
         log_path = self.folder / f"worker-{len(self.workers)}.log"
@@ -61,6 +71,15 @@ class Fleet:
                 worker.name = name
                 return status
         return None
+
+    def control(self, op, worker=None):
+        """Returns what the command printed."""
+        address = ["--worker", worker.name] if worker else []
+        return self.inferq(op, *address)
+
+    def inferq(self, *arguments):
+        command = ["inferq", *arguments, "--redis", self.url, "--queue", self.queue]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def named(self, name):
         return next(worker for worker in self.workers if f"-{worker.pid}-" in name)

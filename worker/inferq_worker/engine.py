@@ -10,7 +10,7 @@ from inferq.protocol import Event, FinishReason
 from inferq_worker.generation import Generation
 from inferq_worker.job import Emission, Identity, Job, RefusalError
 from inferq_worker.output.text import Vocabulary
-from inferq_worker.runner.interface import Collect, Runner
+from inferq_worker.runner.interface import Collect, DeviceLostError, Runner, StepTooLargeError
 from inferq_worker.sampling.draws import NO_TOKEN
 from inferq_worker.scheduler.pending import PendingQueue
 from inferq_worker.scheduler.scheduler import Scheduler
@@ -131,9 +131,14 @@ class Engine:
 
     def _recover(self, step: Step, error: Exception) -> None:
         """Only a sequence that fails in a step of its own is at fault."""
-        log.error("step failed", sequences=len(step), exc_info=error)
+        if isinstance(error, DeviceLostError):
+            raise error
         self.scheduler.undo(step)
         self._settle()
+        if isinstance(error, StepTooLargeError) and (tokens := self.scheduler.shrink(step)):
+            log.warning("out of memory; trying smaller steps", max_batch_tokens=tokens)
+            return
+        log.error("step failed", sequences=len(step), exc_info=error)
         if len(step) > 1:
             self.scheduler.isolate(step)
         elif generation := self._by_sequence.get(step[0].sequence):

@@ -2,53 +2,46 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from inferq_worker import host
+import torch
+
+from inferq.errors import InferqError
+from inferq_worker.devices import Device, open_device
 from inferq_worker.intake.profile import Profile
-from inferq_worker.kernels.batch import Batch
-from inferq_worker.kernels.choice import cpu_kernels
 from inferq_worker.loaded import LoadedModel
-from inferq_worker.models.architecture import read_architecture
+from inferq_worker.models.architecture import Architecture, read_architecture
 from inferq_worker.models.decoder import Decoder
 from inferq_worker.models.defaults import eos_token_ids, request_defaults
 from inferq_worker.models.files import ModelFiles
 from inferq_worker.models.tokenizer import load_tokenizer
-from inferq_worker.models.weights import Checkpoint
+from inferq_worker.models.weights import Checkpoint, Weights
 from inferq_worker.output.text import Vocabulary
 from inferq_worker.runner.cache import bytes_per_token
+from inferq_worker.runner.interface import StepTooLargeError
 from inferq_worker.runner.model_runner import ModelRunner
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.scheduler import Scheduler
 from inferq_worker.settings import ModelOptions
-from inferq_worker.sizing import CPU_LIMITS, cache_blocks, context_length, step_limits
-
-_DEFAULT_CACHE_BYTES = 4 << 30
+from inferq_worker.sizing import cache_blocks, context_length, step_limits
 
 
 def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
     shape = read_architecture(files)
     defaults = request_defaults(files)
     tokenizer = load_tokenizer(files.folder)
-    kernels = cpu_kernels(options.kernels, options.threads or host.usable_cores())
-    limits = step_limits(options, CPU_LIMITS)
-    context = context_length(options, shape.context)
     weights = Checkpoint(files)
+    device = open_device(options)
     with ThreadPoolExecutor(1) as background:
         fingerprint = background.submit(files.fingerprint)
-        model = Decoder(shape, weights, kernels, context)
-
-    memory, per_token = host.usable_memory(), bytes_per_token(model)
-    blocks = cache_blocks(
-        options,
-        useful=limits.max_batch_size * (context + options.block_size),
-        affordable=min(_DEFAULT_CACHE_BYTES, memory // 4) // per_token,
-        possible=memory // per_token,
-    )
-    cache_tokens = blocks * options.block_size
-    batch = Batch(limits.max_batch_tokens, limits.max_batch_size, context, options.block_size)
+        try:
+            runner, scheduler = build_runner(shape, weights, device, options)
+        except (torch.OutOfMemoryError, StepTooLargeError):
+            raise InferqError(f"{files.name} does not fit in the device's free memory") from None
+    context = context_length(options, shape.context)
+    cache_tokens = scheduler.pool.total * options.block_size
     eos = eos_token_ids(files, tokenizer)
     return LoadedModel(
-        runner=ModelRunner(model, batch, cache_tokens),
-        scheduler=Scheduler(limits, BlockPool(blocks, options.block_size)),
+        runner=runner,
+        scheduler=scheduler,
         vocabulary=Vocabulary(tokenizer.backend_tokenizer),
         profile=Profile(
             model=files.name,
@@ -59,6 +52,26 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
             defaults=defaults,
         ),
         fingerprint=fingerprint.result(),
-        kernels=kernels.name,
-        exact=kernels.exact,
+        kernels=device.kernels.name,
+        exact=device.kernels.exact,
     )
+
+
+def build_runner(
+    shape: Architecture, weights: Weights, device: Device, options: ModelOptions
+) -> tuple[ModelRunner, Scheduler]:
+    limits = step_limits(options, device.default_limits)
+    context, block_size = context_length(options, shape.context), options.block_size
+    model = Decoder(shape, weights, device.kernels, context)
+    sizes = (limits.max_batch_tokens, limits.max_batch_size, context, block_size)
+    batches = [device.kernels.batch(*sizes) for _ in range(1 if options.always_mixed else 2)]
+    runner = ModelRunner(model, batches)
+    room, per_token = device.room(runner), bytes_per_token(model)
+    blocks = cache_blocks(
+        options,
+        useful=limits.max_batch_size * (context + block_size),
+        affordable=room.affordable // per_token,
+        possible=room.possible // per_token,
+    )
+    runner.allocate_cache(blocks * block_size)
+    return runner, Scheduler(limits, BlockPool(blocks, block_size))

@@ -8,9 +8,11 @@ from inferq.cli.options import Count, QueueOptions, about
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_Device = Annotated[str, Meta(pattern=r"^(auto|cpu)$")]
+_KERNELS = "auto; avx512, avx2 or neon; triton, or cublas, which is not exact; or reference."
+_Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
+_Fraction = Annotated[float, Meta(gt=0, le=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e8)]
 _Duration = Annotated[float, Meta(gt=0, le=1e8)]
 _Lease = Annotated[float, Meta(ge=2, le=86_400)]
@@ -21,8 +23,8 @@ _LogFormat = Literal["auto", "console", "json"]
 class ModelOptions(QueueOptions, kw_only=True):
     model: Annotated[str, about("A hub name or a folder.")] = ""
     revision: Annotated[str | None, about("A hub branch, tag or commit.")] = None
-    device: Annotated[_Device, about("auto or cpu.")] = "auto"
-    kernels: Annotated[str, about("auto, avx512, avx2, neon or reference.")] = "auto"
+    device: Annotated[_Device, about("auto, cpu, cuda or cuda:N.")] = "auto"
+    kernels: Annotated[str, about(_KERNELS)] = "auto"
     threads: Annotated[_Threads | None, about("CPU threads. Default: the usable cores")] = None
     max_model_len: Annotated[Count | None, about("Prompt and output tokens of a request.")] = None
     max_batch_size: Annotated[Count | None, about("Requests that run at once.")] = None
@@ -30,6 +32,11 @@ class ModelOptions(QueueOptions, kw_only=True):
     max_prefill_tokens: Annotated[Count | None, about("Tokens of one prompt in one step.")] = None
     kv_cache_tokens: Annotated[Count | None, about("The size of the KV pool.")] = None
     block_size: Annotated[_BlockSize, about("Tokens in a KV block: a multiple of 16.")] = 16
+    always_mixed: Annotated[bool, about("Prefill and decode in one pass. On by default.")] = True
+    gpu_memory_fraction: Annotated[_Fraction, about("This worker's share of the GPU.")] = 0.9
+    gpu_lease_dir: Annotated[str, about("Where workers register their shares.")] = (
+        "/tmp/inferq-gpus"
+    )
 
 
 class WorkerOptions(ModelOptions, kw_only=True):

@@ -6,6 +6,7 @@ from inferq_worker.settings import ModelOptions
 
 # A CPU is bound by arithmetic from about 32 rows, so larger steps would only be slower steps.
 CPU_LIMITS = Limits(max_batch_size=32, max_batch_tokens=256, max_prefill_tokens=128)
+GPU_LIMITS = Limits(max_batch_size=256, max_batch_tokens=2048, max_prefill_tokens=1024)
 
 
 def step_limits(options: ModelOptions, defaults: Limits) -> Limits:

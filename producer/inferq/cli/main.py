@@ -5,10 +5,12 @@ from importlib.metadata import entry_points
 
 import typer
 
-from inferq.cli import ask, bench
+from inferq.cli import ask, bench, dead, fleet
 from inferq.cli.options import Command
 from inferq.cli.terminal import complain
 from inferq.errors import InferqError
+
+_GROUPS = {"dead": "Requests that could not be served."}
 
 
 def all_commands() -> list[Command]:
@@ -16,7 +18,7 @@ def all_commands() -> list[Command]:
     extras = [
         command for point in entry_points(group="inferq.commands") for command in point.load()
     ]
-    return [*extras, ask.COMMAND, bench.COMMAND]
+    return [*extras, ask.COMMAND, bench.COMMAND, *fleet.COMMANDS, *dead.COMMANDS]
 
 
 def build_app() -> typer.Typer:
@@ -29,8 +31,13 @@ def build_app() -> typer.Typer:
     )
     commands = all_commands()
     known_keys = {key for command in commands for key in command.option_names()}
+    groups = {"": app}
     for command in commands:
-        app.command(command.name)(command.callback(known_keys))
+        group, _, name = command.name.rpartition(" ")
+        if group not in groups:
+            groups[group] = typer.Typer(help=_GROUPS[group], rich_markup_mode=None)
+            app.add_typer(groups[group], name=group)
+        groups[group].command(name)(command.callback(known_keys))
     return app
 
 

@@ -1,6 +1,17 @@
-#!lua
+#!lua flags=allow-oom
 -- Ties a request's id to one entry, so that it has one owner however often it was sent.
--- A full Redis refuses this script, so no new request starts until there is room.
+
+-- A backlog that fills Redis can only shrink by being served, so requests still start a little
+-- past maxmemory. Beyond that they wait for finished requests' events to expire.
+local HEADROOM = 1.1
+local memory = redis.pcall('INFO', 'memory')
+if not failed(memory) then
+  local limit = tonumber(string.match(memory, '\nmaxmemory:(%d+)')) or 0
+  if limit > 0 and tonumber(string.match(memory, '\nused_memory:(%d+)')) > HEADROOM * limit then
+    return redis.error_reply('OOM Redis is over its maxmemory')
+  end
+end
+
 local stream, entry, id = args.stream, args.entry, args.id
 local held = pending(stream, entry, entry, 1, args.worker)[1]
 if not held or held[4] ~= args.deliveries then return {'lost'} end

@@ -13,7 +13,7 @@ import structlog
 
 from inferq.connection import REDIS_ERRORS, Backoff, Endpoint, may_pass
 from inferq.errors import InferqError
-from inferq.keys import GROUP, Keys
+from inferq.keys import Keys
 
 log = structlog.get_logger()
 
@@ -38,13 +38,7 @@ class Link:
             raise self._endpoint.failure(error) from None
 
     def create_groups(self) -> None:
-        for stream in STREAMS:
-            try:
-                # From 0: requests may be older than the first worker.
-                self.redis.xgroup_create(self.keys.prefix + stream, GROUP, "0", mkstream=True)
-            except redis.ResponseError as error:
-                if "BUSYGROUP" not in str(error):
-                    raise
+        self.script("join", streams=STREAMS)
 
     def script(self, name: str, **arguments: object) -> Any:
         source, digest = _script(name)

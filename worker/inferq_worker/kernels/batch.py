@@ -50,17 +50,27 @@ class Rows:
 class Batch:
     """Sequence `s` has the token rows from `starts[s]` up to `starts[s + 1]`, and its blocks are
     listed from `tables[table_starts[s]]`. A slot is `block * block_size + offset in the block`.
+    A token id of `-1 - i` stands for the last step's draw `i`, which the host has yet to see.
     """
 
     def __init__(
-        self, max_tokens: int, max_sequences: int, max_context: int, block_size: int
+        self,
+        max_tokens: int,
+        max_sequences: int,
+        max_context: int,
+        block_size: int,
+        mirror: torch.device | None = None,
     ) -> None:
+        """With a `mirror`, the kernels read a copy on that device, which they keep up to date."""
         self.max_context = max_context
         self.block_size = block_size
         self.capacity = {Extent.TOKENS: max_tokens, Extent.SAMPLES: max_sequences}
         table_entries = max_sequences * -(-max_context // block_size)
         sizes = [len(Extent), *[max_tokens] * 3, *[max_sequences + 1] * 3, table_entries]
-        self.words = torch.zeros(sum(sizes), dtype=torch.int32)
+        words = torch.zeros(sum(sizes), dtype=torch.int32)
+        self.host_words: NDArray[np.int32] = words.numpy()
+        self.device_words = torch.zeros_like(words, device=mirror) if mirror else words
+        parts = zip(words.split(sizes), self.device_words.split(sizes), strict=True)
         (
             self.counts,
             self.token_ids,
@@ -70,4 +80,9 @@ class Batch:
             self.table_starts,
             self.sample_rows,
             self.tables,
-        ) = (Column(part.numpy(), part) for part in self.words.split(sizes))
+        ) = (Column(host.numpy(), device) for host, device in parts)
+
+    def used_words(self) -> NDArray[np.int32]:
+        """All but the unused end of the block tables."""
+        unused = len(self.tables.host) - int(self.counts.host[Extent.TABLE_ENTRIES])
+        return self.host_words[: len(self.host_words) - unused]

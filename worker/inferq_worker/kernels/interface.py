@@ -82,6 +82,10 @@ class Kernels(ABC):
         """Memory for weights or the KV cache, with any content."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def batch(self, tokens: int, sequences: int, context: int, block_size: int) -> Batch:
+        apart = self.overlaps or self.device.type != "cpu"
+        return Batch(tokens, sequences, context, block_size, self.device if apart else None)
+
     def rows(self, batch: Batch, extent: Extent, width: int, dtype: torch.dtype) -> Rows:
         data = torch.empty(batch.capacity[extent], width, dtype=dtype, device=self.device)
         return Rows(data, batch, extent)
@@ -97,9 +101,29 @@ class Kernels(ABC):
         bias = torch.cat(biases).to(self.device) if biases else None
         return Matrix(data, bias, outputs, inputs, partner is not None)
 
-    def record(self, batch: Batch, forward: Callable[[], None]) -> Callable[[], None]:
+    def record(
+        self, batch: Batch, forward: Callable[[], None], graphs: bool = True
+    ) -> Callable[[], None]:
         """A function that has the effect of `forward` on the batch's contents at the time."""
-        return forward
+
+        def run() -> None:
+            batch.device_words.copy_(torch.from_numpy(batch.host_words))
+            forward()
+
+        return run
+
+    def side_by_side(self, main: Callable[[], None], side: Callable[[], None]) -> None:
+        """Runs two passes that share no buffer, at the same time if the device can."""
+        main()
+        side()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def check_device(self) -> None:
+        """Raises `RuntimeError` if an error has made the device unusable."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     @abstractmethod
     def embed(self, table: Matrix, out: Rows) -> None:
@@ -125,7 +149,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
-        """Draws a token for each row. The function waits for them."""
+        """Draws a token from each of the first `len(draws)` rows. The function waits for them."""
 
     @abstractmethod
     def progress(self) -> int:

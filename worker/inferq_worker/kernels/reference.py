@@ -21,7 +21,8 @@ class ReferenceKernels(Kernels):
     # torch picks its order of summation by the shape of the batch.
     exact = False
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = Kernels.device) -> None:
+        self.device = device
         self._calls = 0
 
     def progress(self) -> int:
@@ -81,7 +82,8 @@ class ReferenceKernels(Kernels):
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
         drawn = np.zeros(len(draws), DRAWN)
         lists = torch.tensor(draws.lists)
-        for raw, draw, result in zip(logits.used.cpu(), draws.table(), drawn, strict=True):
+        rows = logits.data[: len(draws)].cpu()
+        for raw, draw, result in zip(rows, draws.table(), drawn, strict=True):
             result["token"] = token = _draw(raw, draw, lists[draw["lists_start"] :])
             if token != NO_TOKEN and draw["top_logprobs"] != NO_LOGPROBS:
                 logprobs = raw.log_softmax(0)

@@ -58,8 +58,12 @@ class Decoder:
         dtype = kernels.activation_dtype(self.dtype)
 
         def buffers(extent: Extent) -> tuple[Rows, ...]:
-            widths = (shape.hidden_size, shape.heads * shape.head_dim, shape.mlp_size)
-            return tuple(kernels.rows(batch, extent, width, dtype) for width in widths)
+            return (
+                # The residual stream gathers every layer's rounding, so it is always fp32.
+                kernels.rows(batch, extent, shape.hidden_size, torch.float32),
+                kernels.rows(batch, extent, shape.heads * shape.head_dim, dtype),
+                kernels.rows(batch, extent, shape.mlp_size, dtype),
+            )
 
         all_rows, sampled_rows = buffers(Extent.TOKENS), buffers(Extent.SAMPLES)
         qkv = kernels.rows(batch, Extent.TOKENS, self._layers[0].qkv.outputs, dtype)

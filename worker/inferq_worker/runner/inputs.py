@@ -1,18 +1,23 @@
 """Writes a planned step into a batch."""
 
 from array import array
+from collections.abc import Iterable
 
 from inferq_worker.kernels.batch import Batch
-from inferq_worker.scheduler.sequence import Step
+from inferq_worker.scheduler.sequence import Sequence, Step
 
 
-def fill_batch(batch: Batch, step: Step) -> None:
+def fill_batch(batch: Batch, step: Step, drawing: Iterable[Sequence] = ()) -> None:
+    """`drawing` has the sequences of the last step's draws, in order."""
+    draw_of = {sequence: index for index, sequence in enumerate(drawing)}
     block_size = batch.block_size
     token_ids, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
     starts, table_starts, sample_rows = array("i", [0]), array("i"), array("i")
     for sequence, start, size, samples in step:
         span, blocks = range(start, start + size), sequence.blocks
         token_ids += sequence.tokens[start : span.stop]
+        if span.stop > len(sequence.tokens):
+            token_ids.append(-1 - draw_of[sequence])
         positions.extend(span)
         slots.extend([blocks[at // block_size] * block_size + at % block_size for at in span])
         starts.append(len(positions))

@@ -3,12 +3,21 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from inferq.errors import InferqError
 from inferq.protocol import Logprob
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Step
 
 # Waits for a step's tokens, one for each chunk that samples.
 Collect = Callable[[], list[tuple[int, Logprob | None]]]
+
+
+class StepTooLargeError(Exception):
+    """The step ran out of memory, and a smaller one may not."""
+
+
+class DeviceLostError(InferqError):
+    """No step can run again in this process."""
 
 
 class Runner(Protocol):

@@ -1,10 +1,14 @@
 """Admission, preemption and the plan of each step."""
 
 from collections import deque
+from dataclasses import replace
 
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.policy import Limits, Policy, balanced
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
+
+# Memory that another process took may have come back by then.
+_STEPS_TO_RECOVER = 1000
 
 
 class Scheduler:
@@ -19,6 +23,8 @@ class Scheduler:
         # Whether a sequence is kept waiting by a lack of blocks.
         self.short_of_blocks = False
         self._suspects: deque[Sequence] = deque()
+        self._step_limits = limits
+        self._steps_since_shrinking = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -40,7 +46,7 @@ class Scheduler:
             if gap := sequence.gap:
                 (decoding if gap == 1 else prefilling).append(sequence)
         step = []
-        for sequence, size in self._policy(decoding, prefilling, self.limits):
+        for sequence, size in self._policy(decoding, prefilling, self._current_limits()):
             samples = size == sequence.gap
             step.append(Chunk(sequence, sequence.computed, size, samples))
             sequence.computed += size
@@ -57,11 +63,24 @@ class Scheduler:
         """Gives each sequence of a failed step a step of its own."""
         self._suspects.extend(chunk.sequence for chunk in step)
 
+    def shrink(self, step: Step) -> int:
+        """Halves the budget after a step that did not fit, and returns it. 0: it cannot shrink."""
+        if tokens := sum(chunk.size for chunk in step) // 2:
+            self._step_limits = replace(self.limits, max_batch_tokens=tokens)
+            self._steps_since_shrinking = 0
+        return tokens
+
     def describe(self) -> str:
         return (
             f"{len(self.running)} running, {len(self.waiting)} waiting, {self.pool.free} of "
             f"{self.pool.total} blocks of {self.pool.block_size} free, {self.limits}"
         )
+
+    def _current_limits(self) -> Limits:
+        self._steps_since_shrinking += 1
+        if self._steps_since_shrinking > _STEPS_TO_RECOVER:
+            self._step_limits = self.limits
+        return self._step_limits
 
     def _next_suspect(self) -> list[Sequence]:
         while self._suspects:

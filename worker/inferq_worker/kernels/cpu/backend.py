@@ -64,7 +64,9 @@ class CpuKernels(Kernels):
         )
         return matrix
 
-    def record(self, batch: Batch, forward: Callable[[], None]) -> Callable[[], None]:
+    def record(
+        self, batch: Batch, forward: Callable[[], None], graphs: bool = True
+    ) -> Callable[[], None]:
         ops: list[Op] = []
         self._recording = ops
         try:
@@ -130,7 +132,7 @@ class CpuKernels(Kernels):
         drawn = np.empty(len(draws), DRAWN)
         self._issue(
             Kind.SAMPLE,
-            rows=logits.count_on_device,
+            rows=torch.tensor([len(draws)], dtype=torch.int32),
             x=logits.data,
             n=logits.data.shape[1],
             weight=torch.frombuffer(draws.rows, dtype=torch.int32),

@@ -1,0 +1,148 @@
+"""The engine beside transformers' `generate` and `generate_batch`, with no Redis and no download.
+
+The model has the shape of an 8B Llama and random weights. `--tiny` checks this script on a CPU.
+"""
+
+import argparse
+import gc
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
+from transformers.generation.configuration_utils import ContinuousBatchingConfig
+
+from inferq_worker.devices import open_device
+from inferq_worker.intake.profile import Profile
+from inferq_worker.job import Options, Record
+from inferq_worker.loaded import LoadedModel
+from inferq_worker.loading import build_runner
+from inferq_worker.local import generate
+from inferq_worker.models.architecture import Architecture
+from inferq_worker.output.text import Vocabulary
+from inferq_worker.settings import ModelOptions
+
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+    "max_position_embeddings": 8192,
+}
+TINY = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 512}
+OUTPUT_TOKENS = 128
+
+Prompts = list[list[int]]
+# Generates for the prompts, and returns the number of tokens.
+Run = Callable[[Prompts], int]
+
+
+class SameWeights:
+    def __init__(self, model: Any) -> None:
+        self._tensors: dict[str, torch.Tensor] = model.state_dict()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        return self._tensors[name]
+
+
+def inferq(model: Any, options: ModelOptions) -> Run:
+    shape, device = Architecture(model.config), open_device(options)
+    runner, scheduler = build_runner(shape, SameWeights(model), device, options)
+    words = Tokenizer(WordLevel({f"w{token}": token for token in range(shape.vocab_size)}, "w0"))
+    profile = Profile(
+        model="", vocab_size=shape.vocab_size, context=shape.context, eos_token_ids=[]
+    )
+    loaded = LoadedModel(runner, scheduler, Vocabulary(words), profile, "", "", True)
+    greedy = Options(max_tokens=OUTPUT_TOKENS, temperature=0)
+
+    def run(prompts: Prompts) -> int:
+        results = generate(loaded, (Record(prompt_token_ids=p, options=greedy) for p in prompts))
+        return sum(len(done.token_ids) for done in results)
+
+    return run
+
+
+def transformers(model: Any, tiny: bool) -> Run:
+    config = GenerationConfig(
+        max_new_tokens=OUTPUT_TOKENS, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    batching = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=256) if tiny else None
+
+    def run(prompts: Prompts) -> int:
+        if len(prompts) == 1:
+            output = model.generate(torch.tensor(prompts, device=model.device), config)
+            return int(output.shape[1]) - len(prompts[0])
+        results = model.generate_batch(prompts, config, batching, persistent_manager=True)
+        return sum(len(result.generated_tokens) for result in results.values())
+
+    return run
+
+
+def tokens_per_s(run: Run, requests: int, vocab_size: int) -> float:
+    """Of a second round, with new prompts of 32 to 512 tokens; the first pays for any set-up."""
+    rng = random.Random(0)
+    for _ in range(2):
+        lengths = [128] if requests == 1 else [rng.randint(32, 512) for _ in range(requests)]
+        prompts = [rng.choices(range(vocab_size), k=length) for length in lengths]
+        started = time.perf_counter()
+        tokens = run(prompts)
+        seconds = time.perf_counter() - started
+        assert tokens == requests * OUTPUT_TOKENS
+    return tokens / seconds
+
+
+def copy_bandwidth(device: torch.device, size: int) -> float:
+    """Bytes read and written a second."""
+    source = torch.ones(size, dtype=torch.uint8, device=device)
+    target = source.clone()
+    target[-1].item()
+    started = time.perf_counter()
+    for _ in range(50):
+        target.copy_(source)
+    target[-1].item()
+    return 100 * size / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--kernels", default="auto")
+    args = parser.parse_args()
+    device, many = (torch.device("cpu"), 4) if args.tiny else (torch.device("cuda"), 256)
+    shape: dict[str, Any] = LLAMA_8B | (TINY if args.tiny else {})
+    with device:
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).eval()
+    bandwidth = copy_bandwidth(device, 1 << (24 if args.tiny else 30))
+    # A step reads every weight but the embedding table.
+    step_bytes = sum(p.nbytes for p in model.parameters()) - model.model.embed_tokens.weight.nbytes
+    name = "CPU" if args.tiny else torch.cuda.get_device_name()
+    print(f"{name}: a copy moves {bandwidth / 1e9:.0f} GB/s. Output tokens a second, with prefill:")
+
+    def measure(title: str, run: Run) -> float:
+        one, crowd = (tokens_per_s(run, requests, shape["vocab_size"]) for requests in (1, many))
+        share = (
+            f"{one * step_bytes / 1e9:.0f} GB/s, {one * step_bytes / bandwidth:.0%} of the copy's"
+        )
+        print(f"{title:>12}: {one:.1f} at one stream ({share}); {crowd:.0f} at {many}", flush=True)
+        return crowd
+
+    options = ModelOptions(device=device.type, kernels=args.kernels, kv_cache_tokens=256 * 656)
+    ours = measure("inferq", inferq(model, options))
+    gc.collect()
+    torch.cuda.empty_cache()
+    theirs = measure("transformers", transformers(model, args.tiny))
+    print(f"At {many} requests inferq is {ours / theirs:.2f} times generate_batch")
+    model.destroy_cached_continuous_batching_manager()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Each Triton kernel against the reference, and against itself in other batches."""
+
+import pytest
+import torch
+
+from inferq_worker.kernels.batch import Extent
+from inferq_worker.kernels.cuda.backend import CublasKernels
+from inferq_worker.kernels.interface import Projection
+from support import ops
+from support.engines import record
+
+LINEAR = pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "features"),
+    [
+        (1, 37, 71, "norm bias"),
+        (19, 100, 130, "gate bias norm add"),
+        (3, 70, 2048, "bias add"),
+        (260, 33, 65, "gate"),
+    ],
+)
+
+
+@LINEAR
+def test_linear(kernels, reference, dtype, close, rows, outputs, inputs, features):
+    case = (ops.values(0, rows, inputs, dtype=dtype), outputs, dtype, features)
+    close(ops.linear(kernels, *case), ops.linear(reference, *case))
+
+
+@pytest.mark.parametrize("features", ["gate bias norm", "add"])
+def test_linear_through_cublas(device, reference, dtype, close, features):
+    case = (ops.values(0, 5, 71, dtype=dtype), 37, dtype, features)
+    close(ops.linear(CublasKernels(device), *case), ops.linear(reference, *case))
+
+
+@pytest.mark.parametrize("features", ["norm bias add", "gate"])
+def test_a_row_of_linear_is_the_same_in_any_batch(kernels, dtype, features):
+    x, case = ops.values(0, 260, 2048, dtype=dtype), (40, dtype, features)
+    whole = ops.linear(kernels, x, *case)
+    for count in (1, 17, 40, 129):
+        assert torch.equal(ops.linear(kernels, x[count:][:count], *case), whole[count:][:count])
+
+
+def test_embed_and_gather(kernels, dtype):
+    table, tokens = ops.values(0, 67, 23, dtype=dtype), [66, 0, 17, 8, 31, 32, 17]
+    batch, matrix = ops.prompt_batch(kernels, tokens), kernels.matrix(Projection(table))
+    rows = kernels.rows(batch, Extent.TOKENS, 23, torch.float32)
+    last = kernels.rows(batch, Extent.SAMPLES, 23, torch.float32)
+    ops.run(kernels, batch, lambda: (kernels.embed(matrix, rows), kernels.gather(rows, last)))
+    assert torch.equal(rows.used.cpu(), table[tokens].float())
+    assert torch.equal(last.used.cpu(), table[[17]].float())
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "window", "features"),
+    [
+        ((6, 2, 64), 16, 0, "rope"),
+        ((1, 1, 6), 32, 0, "rope norm"),
+        ((14, 1, 40), 48, 5, "norm"),
+        ((2, 1, 160), 16, 21, "rope"),
+    ],
+)
+def test_attention_on_ragged_batches(
+    kernels, reference, dtype, close, heads, block_size, window, features
+):
+    lengths = [1, 16, 70, 9]
+    case = (
+        lengths,
+        ops.chunked(lengths, [1, 7, 33, 4]),
+        dtype,
+        heads,
+        block_size,
+        window,
+        features,
+    )
+    close(torch.cat(ops.attention(kernels, *case)), torch.cat(ops.attention(reference, *case)))
+
+
+@pytest.mark.parametrize("window", [0, 200])
+def test_a_query_is_the_same_in_a_prefill_and_with_its_segments_apart(
+    kernels, reference, dtype, close, window
+):
+    def run(backend, *sizes):
+        return ops.attention(backend, [530], [[n] for n in sizes], dtype, (2, 1, 16), 16, window)[0]
+
+    whole = run(kernels, 530)
+    close(whole, run(reference, 530))
+    assert torch.equal(run(kernels, 1, 249, 12, 1, 247, 5, 1, 14), whole)
+
+
+@pytest.mark.parametrize("vocab_size", [3, 1003])
+def test_sampling(kernels, reference, vocab_size):
+    records = [
+        record([0, 2, 1], 9, seed=seed, top_logprobs=[None, 0, 1, 20, None][seed % 5], **options)
+        for seed, options in enumerate(ops.SAMPLING_OPTIONS * 2)
+    ]
+    case = (ops.values(0, len(records), vocab_size, scale=3), records, 4)
+    ops.assert_same_draws(ops.sample(kernels, *case), ops.sample(reference, *case), records, 1e-5)
+
+
+def test_sampling_a_vocabulary_of_several_blocks(kernels, reference):
+    options = {"top_k": 3000, "top_p": 0.9, "repetition_penalty": 2, "top_logprobs": 2}
+    records = [record(range(100, 9000), 9, seed=1, **options)]
+    case = (ops.values(0, 1, 9001), records)
+    ops.assert_same_draws(ops.sample(kernels, *case), ops.sample(reference, *case), records, 1e-5)
+
+
+def test_no_token_comes_from_bad_logits_or_a_full_ban(kernels):
+    logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [1, 2, 3], [1, 3, 3]])
+    banned = record([0], 2, min_tokens=1, stop_token_ids=frozenset({0, 1, 2}))
+    records = [record([0], 2), record([0], 2, temperature=0), banned, record([0], 2, temperature=0)]
+    assert ops.sample(kernels, logits, records)["token"].tolist() == [-1, -1, -1, 1]

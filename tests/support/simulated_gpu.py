@@ -1,0 +1,96 @@
+"""A stand-in for the CUDA runtime, over Triton's interpreter.
+
+Like a GPU it is asynchronous, and as late as can be: nothing runs until the host waits for it. So
+a host that reuses a buffer too early, or reads a result too soon, gets wrong answers. A graph
+keeps the grids and arguments of its capture.
+"""
+
+from collections import Counter
+from functools import partial
+from itertools import zip_longest
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+_FORK = object()
+
+
+class SimulatedDevice:
+    torch_device = torch.device("cpu")
+    shared_bytes = 227 << 10
+
+    def __init__(self):
+        self.calls = Counter()
+        self.queue = []
+        # Warming up compiles kernels, and the interpreter has nothing to compile.
+        self.skips_empty_steps = True
+
+    def activate(self):
+        pass
+
+    def launch(self, kernel, grid, *arguments, **named):
+        self.calls["launch"] += 1
+        self.queue.append(partial(self._run, kernel, grid, arguments, named))
+
+    def _run(self, kernel, grid, arguments, named):
+        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        count = given.get("count", given.get("sequence_count"))
+        if count is None or count[0] or not self.skips_empty_steps:
+            with np.errstate(all="ignore"):
+                kernel[grid](*arguments, **named)
+
+    def library_matmul(self, out, x, weight):
+        self.queue.append(lambda: torch.mm(x.to(weight.dtype), weight.T, out=out))
+
+    def pinned(self, words):
+        return torch.full((words,), -(2**30), dtype=torch.int32)
+
+    def copy(self, target, source):
+        self.calls["copy"] += 1
+        self.queue.append(partial(target.copy_, source))
+
+    def mark(self):
+        reached = []
+        self.queue.append(partial(reached.append, True))
+
+        def wait():
+            while not reached:
+                self.queue.pop(0)()
+
+        return wait
+
+    def capture(self, work):
+        captured = self._queued_by(work)
+
+        def replay():
+            self.calls["replay"] += 1
+            self.queue.extend(captured)
+
+        return replay
+
+    def side_by_side(self, main, side):
+        """Interleaves the two, so that any buffer they share is spoiled."""
+        self.calls["side by side"] += 1
+        streams = self._queued_by(main), self._queued_by(side)
+        self.queue += [call for pair in zip_longest(*streams) for call in pair if call]
+
+    def _queued_by(self, work):
+        self.queue.append(_FORK)
+        work()
+        fork = self.queue.index(_FORK)
+        queued = self.queue[fork + 1 :]
+        del self.queue[fork:]
+        return queued
+
+
+def _tensor_core_dot(self, a, b, accumulator, *precision):
+    """Sixteen products at a time, in order. NumPy's own order depends on the shapes."""
+    total = accumulator.data
+    for k in range(0, a.data.shape[1], 16):
+        products = a.data[:, k : k + 16].astype(np.float64) @ b.data[k : k + 16].astype(np.float64)
+        total = (total + products).astype(np.float32)
+    return interpreter.TensorHandle(total, accumulator.dtype.scalar)
+
+
+interpreter.InterpreterBuilder.create_dot = _tensor_core_dot

@@ -1,0 +1,7 @@
+#!lua flags=allow-oom
+-- Creates the consumer groups, from 0 since requests may be older than the first worker. As a
+-- script it also works on a Redis that a backlog has filled.
+for _, stream in ipairs(args.streams) do
+  local reply = redis.pcall('XGROUP', 'CREATE', prefix .. stream, GROUP, 0, 'MKSTREAM')
+  if failed(reply) and not string.find(reply.err, 'BUSYGROUP') then return reply end
+end

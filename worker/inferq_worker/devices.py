@@ -1,0 +1,122 @@
+"""The device that a worker runs on: its kernels, its default limits and its room for KV."""
+
+import importlib.util
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import structlog
+import torch
+
+from inferq.errors import InferqError
+from inferq_worker import host
+from inferq_worker.kernels.cpu import library
+from inferq_worker.kernels.cpu.backend import CpuKernels
+from inferq_worker.kernels.interface import Kernels
+from inferq_worker.kernels.reference import ReferenceKernels
+from inferq_worker.kernels.residency import take_lease
+from inferq_worker.runner.model_runner import ModelRunner
+from inferq_worker.scheduler.policy import Limits
+from inferq_worker.settings import ModelOptions, given_model_options
+from inferq_worker.sizing import CPU_LIMITS, GPU_LIMITS
+
+log = structlog.get_logger()
+
+_DEFAULT_CPU_CACHE_BYTES = 4 << 30
+# For what torch does not count (the CUDA context and the graphs), and for buffers that grow.
+_GPU_RESERVE_BYTES = 1 << 30
+
+
+class Room(NamedTuple):
+    """Bytes for the KV cache: by default, and at the most."""
+
+    affordable: int
+    possible: int
+
+
+class Device(Protocol):
+    kernels: Kernels
+    default_limits: Limits
+
+    def room(self, runner: ModelRunner) -> Room: ...
+
+
+def open_device(options: ModelOptions) -> Device:
+    if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
+        return Cpu(options)
+    return Gpu(options)
+
+
+class Cpu:
+    default_limits = CPU_LIMITS
+
+    def __init__(self, options: ModelOptions) -> None:
+        for name in given_model_options(options).keys() & {"gpu_memory_fraction", "gpu_lease_dir"}:
+            raise InferqError(f"--{name.replace('_', '-')} is for a GPU, and this worker has none")
+        excuse = "this processor has none of AVX2, AVX-512 and NEON"
+        if not library.is_built():
+            excuse = "the C kernels were not built; install a C compiler, then reinstall inferq"
+        name = _choose(options.kernels, library.usable_instruction_sets(), excuse)
+        threads = options.threads or host.usable_cores()
+        self.kernels: Kernels
+        if name == ReferenceKernels.name:
+            torch.set_num_threads(threads)
+            self.kernels = ReferenceKernels()
+        else:
+            # torch's idle threads would spin on the cores that ours need.
+            torch.set_num_threads(1)
+            self.kernels = CpuKernels(library.ThreadPool(name, threads))
+
+    def room(self, runner: ModelRunner) -> Room:
+        memory = host.usable_memory()
+        return Room(min(_DEFAULT_CPU_CACHE_BYTES, memory // 4), memory)
+
+
+class Gpu:
+    default_limits = GPU_LIMITS
+
+    def __init__(self, options: ModelOptions) -> None:
+        self._index = index = int(options.device.partition(":")[2] or 0)
+        if index >= (count := torch.cuda.device_count()):
+            build = "" if torch.version.cuda else " (this build of torch has no CUDA)"
+            raise InferqError(f"--device {options.device}: torch sees {count} GPUs{build}")
+        properties = torch.cuda.get_device_properties(index)
+        self._fraction = options.gpu_memory_fraction
+        take_lease(Path(options.gpu_lease_dir), str(properties.uuid), self._fraction, options.model)
+        torch.set_num_threads(options.threads or host.usable_cores())
+
+        able = properties.major >= 8 and importlib.util.find_spec("triton")
+        excuse = "the GPU kernels need Triton, and compute capability 8.0 or later"
+        name = _choose(options.kernels, ["triton", "cublas"] if able else [], excuse)
+        self.kernels: Kernels
+        if name == ReferenceKernels.name:
+            self.kernels = ReferenceKernels(torch.device("cuda", index))
+        else:
+            from inferq_worker.kernels.cuda.backend import CublasKernels, TritonKernels
+            from inferq_worker.kernels.cuda.device import CudaDevice
+
+            if name == CublasKernels.name:
+                log.warning("--kernels cublas gives exactness up: tokens may depend on the batch")
+            backend = CublasKernels if name == CublasKernels.name else TritonKernels
+            self.kernels = backend(CudaDevice(index))
+
+    def room(self, runner: ModelRunner) -> Room:
+        runner.profile()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self._index)
+        # Not from the change in free memory, which a worker loading beside this one also moves.
+        ours = torch.cuda.max_memory_reserved(self._index)
+        room = min(int(self._fraction * total) - ours, free) - _GPU_RESERVE_BYTES
+        return Room(room, room)
+
+
+def _choose(wanted: str, tuned: list[str], excuse: str) -> str:
+    if wanted == "auto" and not tuned:
+        slow = (
+            "SLOW PATH: using the reference kernels, which are several times slower and not exact"
+        )
+        log.warning(slow, cause=excuse)
+    choices = [*tuned, ReferenceKernels.name]
+    name = choices[0] if wanted == "auto" else wanted
+    if name not in choices:
+        raise InferqError(f"--kernels {name} cannot run here; choose from {', '.join(choices)}")
+    return name
