@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,18 +11,25 @@ KERNELS = {"pick_rows", "normalise", "rope_and_cache", "multiply", "finish"}
 KERNELS |= {"attend", "merge_segments", "sample"}
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "instruction"),
-    [
-        ("80", "bfloat16", "mma.sync"),
-        ("90", "bfloat16", "wgmma.mma_async"),
-        ("86", "float16", "mma.sync"),
-    ],
-)
-def test_every_kernel_compiles_for_an_8b_llama(capability, dtype, instruction):
-    command = [sys.executable, Path(__file__).with_name("compile_all.py"), capability, dtype]
+TARGETS = {"80": "bfloat16", "90": "bfloat16", "86": "float16"}
+
+
+def compile_for(capability):
+    script = Path(__file__).with_name("compile_all.py")
+    command = [sys.executable, script, capability, TARGETS[capability]]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def runs():
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(TARGETS, pool.map(compile_for, TARGETS), strict=True))
+
+
+@pytest.mark.parametrize("capability", TARGETS)
+def test_every_kernel_compiles_for_an_8b_llama(runs, capability):
+    run, instruction = runs[capability], "wgmma.mma_async" if capability == "90" else "mma.sync"
     assert run.returncode == 0, run.stderr
     variants = [json.loads(line) for line in run.stdout.splitlines()]
     assert {variant["name"] for variant in variants} == KERNELS

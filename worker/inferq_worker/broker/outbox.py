@@ -43,6 +43,10 @@ class Outbox:
         self._release: Release | None = None
         self.totals = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 0)
 
+    @property
+    def releasing(self) -> bool:
+        return self._release is not None
+
     def emit(self, emissions: list[Emission]) -> None:
         self._emitted.append(emissions)
         self._wake.set()

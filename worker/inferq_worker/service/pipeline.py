@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inferq.protocol import WorkerStatus
 from inferq_worker.broker.admission import Admission
 from inferq_worker.broker.inbox import Ability, Inbox
-from inferq_worker.broker.ledger import Claim, Ledger
+from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import STREAMS, Link
 from inferq_worker.broker.outbox import Outbox
 from inferq_worker.engine import Engine
@@ -90,4 +90,9 @@ class Pipeline:
         return scheduler.limits.max_batch_size if able else 0
 
     def _deliver(self, claim: Claim, payload: bytes) -> None:
-        (self._large if len(payload) > _LARGE_REQUEST_BYTES else self._small).put(claim, payload)
+        if self.outbox.releasing:
+            # From a read that was already under way when the worker began to leave.
+            self.outbox.end(claim, Ending(release="orderly"))
+        else:
+            line = self._large if len(payload) > _LARGE_REQUEST_BYTES else self._small
+            line.put(claim, payload)

@@ -91,7 +91,7 @@ def _load_slice(
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def multiply(
     out: tl.tensor,
     x: tl.tensor,
@@ -119,7 +119,7 @@ def multiply(
         span: tl.constexpr = inputs // splits
         total = tl.zeros((tile_outputs, tile_rows), tl.float32)
         partner = tl.zeros((tile_outputs, tile_rows), tl.float32)
-        for turn in tl.static_range(splits if parts is None else 1):
+        for turn in range(splits if parts is None else 1):
             part = tl.zeros((tile_outputs, tile_rows), tl.float32)
             for at in range(0, span, depth):
                 start = tl.multiple_of((tl.program_id(2) + turn) * span + at, depth)
@@ -130,7 +130,7 @@ def multiply(
                 if gated:
                     left = _load_slice(partners, depths[None, :], inputs, depth)
                     partner = tl.dot(left, right, partner, input_precision="ieee")
-            total = part if turn == 0 else total + part
+            total = part if splits == 1 else total + part
         if parts is None:
             _write(out, bias, total, partner, rows, columns, row_count, outputs, gated, add)
         else:
@@ -138,7 +138,7 @@ def multiply(
             tl.store(places, total, mask=(rows < row_count) & (columns < outputs))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def finish(
     out: tl.tensor,
     parts: tl.tensor,

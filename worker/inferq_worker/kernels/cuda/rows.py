@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def pick_rows(
     out: tl.tensor,
     table: tl.tensor,
@@ -26,7 +26,7 @@ def pick_rows(
         tl.store(out + row * width + columns, values, mask=columns < width)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["count"])
 def normalise(
     out: tl.tensor,
     x: tl.tensor,

@@ -55,7 +55,8 @@ def _best_after(
             (values < ceiling) | ((values == ceiling) & (tokens > previous))
         )
         best, best_tokens = tl.where(better, values, best), tl.where(better, tokens, best_tokens)
-    return _first_of_best(best, best_tokens, n)
+    peak, token = _first_of_best(best, best_tokens, n)
+    return peak, token
 
 
 @triton.jit
