@@ -14,6 +14,7 @@ test: install redis
 
 # GPU_PYTHON names an environment that already has the packages, and then nothing is installed.
 test-gpu: export PYTHONPATH := producer:worker:$(PYTHONPATH)
+test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: $(if $(GPU_PYTHON),,install)
 	$(or $(GPU_PYTHON),$(BIN)/python) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu/test_kernels.py tests/gpu/test_model.py

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import AbstractContextManager
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,13 @@ def pace(model: str, backlog: int) -> None:
         with scripted_worker(url, model, "--max-batch-size", str(STREAMS)) as worker:
             (first, start), (last, end) = time_of(STREAMS), time_of(STREAMS + MEASURED)
             speed, memory = (last - first) * TOKENS / (end - start), resident_mb(worker)
+            ended = [
+                key
+                for key in islice(redis.scan_iter("*:events:*", 1000), 200)
+                if redis.ttl(key) < 601
+            ]
+            stored = sum(redis.memory_usage(key, samples=0) for key in ended) / len(ended) / TOKENS
+    print(f"Redis holds {stored:.0f} bytes for each token of a finished stream")
     print(f"backlog of {backlog:,}: {speed:,.0f} tokens a second at {STREAMS} streams, {memory} MB")
 
 

@@ -100,16 +100,14 @@ def tokens_per_s(run: Run, requests: int, vocab_size: int) -> float:
     return tokens / seconds
 
 
-def copy_bandwidth(device: torch.device, size: int) -> float:
-    """Bytes read and written a second."""
-    source = torch.ones(size, dtype=torch.uint8, device=device)
-    target = source.clone()
-    target[-1].item()
-    started = time.perf_counter()
-    for _ in range(50):
-        target.copy_(source)
-    target[-1].item()
-    return 100 * size / (time.perf_counter() - started)
+def peak_bandwidth() -> float:
+    """Bytes a second. The clock is in kHz, and moves the bus's bits twice a cycle."""
+    properties = torch.cuda.get_device_properties(0)
+    return properties.memory_clock_rate * 1000 * 2 * properties.memory_bus_width / 8
+
+
+def verdict(found: float, target: float) -> str:
+    return f"{found:.2f} (the aim of {target:g} is {'met' if found >= target else 'MISSED'})"
 
 
 def main() -> None:
@@ -121,26 +119,28 @@ def main() -> None:
     shape: dict[str, Any] = LLAMA_8B | (TINY if args.tiny else {})
     with device:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).eval()
-    bandwidth = copy_bandwidth(device, 1 << (24 if args.tiny else 30))
     # A step reads every weight but the embedding table.
     step_bytes = sum(p.nbytes for p in model.parameters()) - model.model.embed_tokens.weight.nbytes
     name = "CPU" if args.tiny else torch.cuda.get_device_name()
-    print(f"{name}: a copy moves {bandwidth / 1e9:.0f} GB/s. Output tokens a second, with prefill:")
+    print(f"{name}: output tokens a second, prefill included")
 
-    def measure(title: str, run: Run) -> float:
+    def measure(title: str, run: Run) -> tuple[float, float]:
         one, crowd = (tokens_per_s(run, requests, shape["vocab_size"]) for requests in (1, many))
-        share = (
-            f"{one * step_bytes / 1e9:.0f} GB/s, {one * step_bytes / bandwidth:.0%} of the copy's"
-        )
-        print(f"{title:>12}: {one:.1f} at one stream ({share}); {crowd:.0f} at {many}", flush=True)
-        return crowd
+        print(f"{title:>12}: {one:.1f} at one stream, {crowd:.0f} at {many}", flush=True)
+        return one, crowd
 
     options = ModelOptions(device=device.type, kernels=args.kernels, kv_cache_tokens=256 * 656)
-    ours = measure("inferq", inferq(model, options))
+    alone, ours = measure("inferq", inferq(model, options))
+    if not args.tiny:
+        print("Share of the peak bandwidth:", verdict(alone * step_bytes / peak_bandwidth(), 0.7))
     gc.collect()
     torch.cuda.empty_cache()
-    theirs = measure("transformers", transformers(model, args.tiny))
-    print(f"At {many} requests inferq is {ours / theirs:.2f} times generate_batch")
+    _, theirs = measure("transformers", transformers(model, args.tiny))
+    # Its speed depends much on whether it found flash attention.
+    print(
+        f"Times generate_batch, with {model.config._attn_implementation}:",
+        verdict(ours / theirs, 2),
+    )
     model.destroy_cached_continuous_batching_manager()
 
 

@@ -11,7 +11,6 @@ import redis
 import redis.asyncio
 
 from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
-from inferq.errors import InferqError
 from inferq.keys import FIELD, GROUP, Keys
 from inferq.protocol import Done, Start, Token, WorkerStatus, request_hash
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
@@ -67,8 +66,9 @@ class AsyncClient:
                     cursor.check_deadline()
         except (GeneratorExit, asyncio.CancelledError):
             if cancel_on_exit and not cursor.ended:
-                with suppress(InferqError):
-                    await self.cancel(cursor.ticket)
+                # One try: a caller that is leaving must not wait for Redis to come back.
+                with suppress(*REDIS_ERRORS):
+                    await self._redis.set(self._keys.cancel(cursor.ticket.id), 1, ex=CANCEL_TTL_S)
             raise
 
     async def result(self, request: Ticket | str, *, timeout: float | None = None) -> Done:
@@ -80,8 +80,8 @@ class AsyncClient:
         await self._call(lambda r: r.set(key, 1, ex=CANCEL_TTL_S))
 
     async def workers(self) -> dict[str, WorkerStatus]:
-        statuses = await self._call(lambda r: r.hgetall(self._keys.workers))
-        return live_workers(statuses, await self._call(_now))
+        workers: dict[str, WorkerStatus] = await self._call(self._workers)
+        return workers
 
     async def close(self) -> None:
         await self._reads.close()
@@ -118,10 +118,15 @@ class AsyncClient:
                 return reply
 
     async def _look_into_silence(self, cursor: Cursor) -> None:
-        entry, requests = cursor.ticket.entry_id, self._keys.requests
-        queued = not entry or await self._call(lambda r: r.xrange(requests, entry, entry))
-        newest = await self._call(lambda r: _newest(r, cursor))
-        cursor.judge_silence(bool(queued), newest, bool(await self.workers()))
+        entry, keys = cursor.ticket.entry_id, self._keys
+        queued = not entry or await self._call(
+            lambda r: r.xrange(keys.requests, entry, entry), cursor
+        )
+        newest = await self._call(lambda r: _newest(r, cursor), cursor)
+        cursor.judge_silence(bool(queued), newest, bool(await self._call(self._workers, cursor)))
+
+    async def _workers(self, connection: Any) -> dict[str, WorkerStatus]:
+        return live_workers(await connection.hgetall(self._keys.workers), await _now(connection))
 
     async def _backlog(self, connection: Any) -> int:
         length: int = await connection.xlen(self._keys.requests)

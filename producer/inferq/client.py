@@ -9,7 +9,6 @@ from typing import Any, Self
 import redis
 
 from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
-from inferq.errors import InferqError
 from inferq.keys import FIELD, GROUP, Keys
 from inferq.protocol import Done, Start, Token, WorkerStatus, request_hash
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
@@ -68,8 +67,9 @@ class Client:
                     cursor.check_deadline()
         except (GeneratorExit, KeyboardInterrupt):
             if cancel_on_exit and not cursor.ended:
-                with suppress(InferqError):
-                    self.cancel(cursor.ticket)
+                # One try: a caller that is leaving must not wait for Redis to come back.
+                with suppress(*REDIS_ERRORS):
+                    self._redis.set(self._keys.cancel(cursor.ticket.id), 1, ex=CANCEL_TTL_S)
             raise
 
     def result(self, request: Ticket | str, *, timeout: float | None = None) -> Done:
@@ -84,8 +84,8 @@ class Client:
 
     def workers(self) -> dict[str, WorkerStatus]:
         """The queue's live workers, by id."""
-        statuses = self._call(lambda r: r.hgetall(self._keys.workers))
-        return live_workers(statuses, self._call(_now))
+        workers: dict[str, WorkerStatus] = self._call(self._workers)
+        return workers
 
     def close(self) -> None:
         if "_redis" in self.__dict__:
@@ -116,10 +116,13 @@ class Client:
                 return reply
 
     def _look_into_silence(self, cursor: Cursor) -> None:
-        entry = cursor.ticket.entry_id
-        queued = not entry or self._call(lambda r: r.xrange(self._keys.requests, entry, entry))
-        newest = self._call(lambda r: _newest(r, cursor))
-        cursor.judge_silence(bool(queued), newest, bool(self.workers()))
+        entry, keys = cursor.ticket.entry_id, self._keys
+        queued = not entry or self._call(lambda r: r.xrange(keys.requests, entry, entry), cursor)
+        newest = self._call(lambda r: _newest(r, cursor), cursor)
+        cursor.judge_silence(bool(queued), newest, bool(self._call(self._workers, cursor)))
+
+    def _workers(self, connection: Any) -> dict[str, WorkerStatus]:
+        return live_workers(connection.hgetall(self._keys.workers), _now(connection))
 
     def _backlog(self, connection: Any) -> int:
         length: int = connection.xlen(self._keys.requests)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import redis
 import redis.asyncio
@@ -21,6 +21,12 @@ DEFAULT_URL = "redis://localhost:6379"
 REDIS_ERRORS = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 
 _SCHEMES = "redis, rediss, unix, redis+sentinel, rediss+sentinel, redis+cluster, rediss+cluster"
+_QUERY_KEYS = {"db", "username", "password", "client_name", "socket_connect_timeout"}
+_SENTINEL_KEYS = {"sentinel_username", "sentinel_password"}
+_TLS_KEYS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_password"}
+_TLS_KEYS |= {"ssl_cert_reqs", "ssl_check_hostname"}
+# A primary that was demoted keeps its connections, while its name may have moved to the new one.
+_RECONNECT_AFTER = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 _PASSING_REPLIES = (
     exceptions.ReadOnlyError,
     exceptions.OutOfMemoryError,
@@ -46,8 +52,18 @@ class Endpoint:
     def _parse(self, url: str) -> None:
         parts = urlsplit(url)
         scheme, _, self._topology = parts.scheme.partition("+")
-        if self._topology not in ("", "sentinel", "cluster") or "@" in parts.path + parts.fragment:
+        # An @ past the host means that the password was cut short at a /, ? or #.
+        stray = "@" in parts.path + parts.query + parts.fragment
+        if stray or self._topology not in ("", "sentinel", "cluster"):
             raise ValueError
+        known = _QUERY_KEYS.union(
+            _TLS_KEYS if scheme == "rediss" else (),
+            _SENTINEL_KEYS if self._topology == "sentinel" else (),
+        )
+        if unknown := parse_qs(parts.query).keys() - known:
+            raise InferqError(
+                f"a {parts.scheme} URL does not take {min(unknown)}, only {', '.join(sorted(known))}"
+            )
         credentials, at, hosts = parts.netloc.rpartition("@")
         path = parts.path
         self._shown = f"{parts.scheme}://{hosts}{path}"
@@ -72,7 +88,9 @@ class Endpoint:
         return self._shown
 
     def connect(self) -> redis.Redis:
-        return cast(redis.Redis, self._open(redis, redis.retry.Retry(NoBackoff(), 0)))
+        return cast(
+            redis.Redis, self._open(redis, redis.retry.Retry(NoBackoff(), 0, _RECONNECT_AFTER))
+        )
 
     @contextmanager
     def session(self) -> Iterator[Any]:
@@ -84,7 +102,7 @@ class Endpoint:
             raise self.failure(error) from None
 
     def connect_async(self) -> redis.asyncio.Redis:
-        retry = redis.asyncio.retry.Retry(NoBackoff(), 0)
+        retry = redis.asyncio.retry.Retry(NoBackoff(), 0, _RECONNECT_AFTER)
         return cast(redis.asyncio.Redis, self._open(redis.asyncio, retry))
 
     def _open(self, library: Any, retry: object) -> object:

@@ -39,6 +39,8 @@ class Cursor:
     def __init__(
         self, keys: Keys, ticket: Ticket, after: int, timeout: float | None, patience: float | None
     ) -> None:
+        if type(after) is not int or not 0 <= after < 2**63:
+            raise ValueError(f"after must be a seq or 0, not {after!r}")
         self.ticket = ticket
         self.key = keys.events(ticket.id)
         self.position = f"0-{after}"

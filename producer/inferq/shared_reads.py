@@ -67,7 +67,11 @@ class SharedReads:
         try:
             reply = await self._xread(positions, max(1, round(wait_s * 1000)))
         except Exception as error:
-            _fail(list(group.values()), error)
+            if len(group) > 1 and "WRONGTYPE" in str(error):
+                # Someone overwrote one of the keys, and only its reader should hear of it.
+                await asyncio.gather(*(self._serve({key: group[key]}) for key in group))
+            else:
+                _fail(list(group.values()), error)
             return
         arrived = {key.decode(): entries for key, entries in reply or ()}
         now = time.monotonic()

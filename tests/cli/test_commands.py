@@ -36,6 +36,8 @@ def assert_one_line(run, *words):
         ("worker --model /no/such/folder", ["cannot find the model", "/no/such/folder"]),
         ("ask", ["TEXT"]),
         ("ask hi --redis localhost", ["Redis URL"]),
+        ("ask hi --redis redis://localhost?ssl_ca_certs=x", ["does not take ssl_ca_certs"]),
+        ("ask hi --redis redis://me:12?34@localhost", ["percent-encoded"]),
         ("ask hi --config /no/such/file", ["/no/such/file"]),
         ("ask hi", ["no worker", "inferq worker"]),
         ("bench", ["no worker"]),

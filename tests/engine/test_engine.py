@@ -168,6 +168,22 @@ def test_a_request_that_can_never_run_fails_with_a_diagnostic():
     assert error.code == "no_progress"
     assert "4 of 4 blocks" in error.message
     rig.assert_right(behind)
+    rig.submit([10] * 40, 1)
+    rig.finish()
+    assert not rig.scheduler.short_of_blocks
+
+
+def test_an_interrupted_stream_takes_turns_with_a_full_batch():
+    rig = Rig(limits=(2, 16, 8))
+    jobs = [rig.submit([10], 30, seed=seed) for seed in range(3)]
+    rig.tick(2)
+    history = [(token, None) for token in expected_tokens([11], 0, 3)]
+    resumed = rig.submit([11], 30, history)
+    rig.tick(9)
+    assert [len(rig.events[job]) for job in (*jobs, resumed)] == [10, 9, 0, 5]
+    rig.finish()
+    assert max(map(len, rig.runner.steps)) == 2
+    assert rig.events[resumed][-1].token_ids == expected_tokens([11], 0, 30)
 
 
 @given(cut=st.integers(0, 39), seed=st.integers(0, 20))

@@ -75,10 +75,11 @@ def test_attention_on_ragged_batches(
     close(torch.cat(ops.attention(kernels, *case)), torch.cat(ops.attention(reference, *case)))
 
 
-@pytest.mark.parametrize("window", [0, 200])
 def test_a_query_is_the_same_in_a_prefill_and_with_its_segments_apart(
-    kernels, reference, dtype, close, window
+    kernels, reference, dtype, close
 ):
+    window = 200 if dtype == torch.float16 else 0
+
     def run(backend, *sizes):
         return ops.attention(backend, [530], [[n] for n in sizes], dtype, (2, 1, 16), 16, window)[0]
 

@@ -1,6 +1,7 @@
 """A tiny model through the Triton back end: static buffers, graphs, overlap and all."""
 
 import random
+import tempfile
 from array import array
 from types import SimpleNamespace
 
@@ -40,7 +41,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def load_triton(device, monkeypatch):
+def load_triton(device, monkeypatch, tmp_path):
     def room(runner):
         runner.profile()
         return Room(1 << 30, 1 << 30)
@@ -52,10 +53,15 @@ def load_triton(device, monkeypatch):
                 stand_in = SimpleNamespace(kernels=kernels, default_limits=limits, room=room)
                 patch.setattr(loading, "open_device", lambda options: stand_in)
             else:
-                options |= {"device": "cuda", "gpu_memory_fraction": 0.03}
+                options |= on_gpu(tmp_path)
             return load(folder, **{"max_batch_size": 4, "max_batch_tokens": 24, **options})
 
     return run
+
+
+def on_gpu(tmp_path):
+    """A lease lasts as long as the process, so each load registers in a folder of its own."""
+    return {"device": "cuda", "gpu_lease_dir": tempfile.mkdtemp(dir=tmp_path)}
 
 
 def outcomes(results):
@@ -138,11 +144,11 @@ def test_exactness_at_the_widths_of_an_8b_model(tmp_path):
     prompts = [rng.choices(range(300), k=rng.randint(1, 700)) for _ in range(150)]
     crowd = [record(prompt, rng.randint(5, 60), seed=1, top_logprobs=3) for prompt in prompts]
     subject = record(rng.choices(range(300), k=500), 40, seed=2, top_logprobs=3, top_p=0.9)
-    options = {"device": "cuda", "gpu_memory_fraction": 0.3, "kv_cache_tokens": 100_000}
-    model = load(folder, **options)
+    options = {"kv_cache_tokens": 100_000}
+    model = load(folder, **options, **on_gpu(tmp_path))
     alone = generate(model, [subject])
     assert outcomes(generate(model, [*crowd, subject])[-1:]) == outcomes(alone)
-    chunked = load(folder, max_prefill_tokens=13, always_mixed=False, **options)
+    chunked = load(folder, max_prefill_tokens=13, always_mixed=False, **options, **on_gpu(tmp_path))
     assert outcomes(generate(chunked, [*crowd[:20], subject])[-1:]) == outcomes(alone)
     answers = [Answer(subject.prompt_token_ids, alone[0].logprobs)]
     ours, rounded = compare(find_model(str(folder)), answers)

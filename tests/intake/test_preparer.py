@@ -109,6 +109,12 @@ def nested(depth):
         (chat(role="tool"), "invalid_request", "messages", "no tools here"),
         (chat(content=None), "invalid_request", "messages[0].content", "string"),
         (chat(contnet="x"), "invalid_request", "messages[0].contnet", "did you mean content?"),
+        (
+            {**CHAT, "chat_template_kwargs": {"tool": 1}},
+            "invalid_request",
+            "chat_template_kwargs.tool",
+            "not a variable",
+        ),
         (chat(name="x"), "unsupported", "messages[0].name", "would drop it"),
         (chat(content=[{"type": "image_url"}]), "unsupported", "messages[0].content[0]", "text"),
         (chat(content=[5]), "invalid_request", "messages[0].content[0]", "text"),

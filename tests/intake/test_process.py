@@ -1,7 +1,9 @@
 from contextlib import closing
 
 import psutil
+import pytest
 
+from inferq_worker.intake import process
 from inferq_worker.intake.process import IntakeProcess
 from inferq_worker.intake.profile import Profile, Rules
 
@@ -16,3 +18,15 @@ def test_the_process_has_no_torch_and_is_replaced_when_it_dies(tiny_folder):
         child.kill()
         assert intake.prepare("1-0", b'{"prompt": "hi"}') == before
         assert before.record
+
+
+@pytest.mark.parametrize("fate", ["kill", "suspend"])
+def test_a_process_lost_before_its_first_request_is_replaced(tiny_folder, monkeypatch, fate):
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "_TIME_LIMIT_S", 1)
+        intake = IntakeProcess(tiny_folder)
+    with closing(intake):
+        profile = Profile(model="tiny", vocab_size=320, context=100, eos_token_ids=[])
+        intake.configure(profile, Rules(1000))
+        getattr(psutil.Process(intake._process.pid), fate)()
+        assert intake.prepare("1-0", b'{"prompt": "hi"}').record

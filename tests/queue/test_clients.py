@@ -190,6 +190,25 @@ def test_many_async_readers_share_reads_and_leave_independently(server, queue, w
     assert redis.keys(keys.cancel("*")) == [keys.cancel("r0").encode()]
 
 
+def test_one_bad_async_reader_fails_alone(server, queue, write, redis, keys):
+    write(Ticket("good", None, "hash"), 1, "done")
+    redis.set(keys.events("spoiled"), "x")
+
+    async def scenario():
+        async with AsyncClient(server.url, queue) as client:
+            reads = [
+                anext(client.stream("good", after=-1)),
+                *map(client.result, ["spoiled", "good"]),
+            ]
+            return await asyncio.gather(*reads, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(scenario()))) == [
+        ValueError,
+        inferq.RedisUnavailableError,
+        Done,
+    ]
+
+
 def test_the_producer_and_the_command_line_import_nothing_heavy():
     heavy = {"torch", "transformers", "numpy", "structlog", "psutil"}
     code = "import sys, inferq.cli.main as main; main.build_app(); "

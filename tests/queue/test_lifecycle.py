@@ -143,3 +143,23 @@ def test_dead_letters_can_be_replayed_and_purged(fleet, client, redis, keys):
         == "deleted 1\n"
     )
     assert fleet.inferq("dead", "list") == ""
+
+
+def test_long_prompts_are_left_in_the_queue_until_they_can_soon_run(fleet, client, redis, keys):
+    tickets = [client.submit(prompt_token_ids=[10] * 5000, max_tokens=1) for _ in range(30)]
+    fleet.start(script=SLOW)
+    client.result(tickets[0])
+    assert len(owners(redis, keys)) <= 8
+
+
+def test_a_full_worker_still_continues_an_interrupted_stream(fleet, client):
+    workers = fleet.start(2, script=SLOW, max_batch_size=1, grace=0)
+    fleet.control("pause", workers[1])
+    interrupted = Stream(client, 200).wait_tokens()
+    fleet.control("resume", workers[1])
+    endless = Stream(client, 100_000).wait_tokens()
+    workers[0].terminate()
+    interrupted.assert_whole()
+    assert workers[1].logged("taking over")
+    client.cancel(endless.id)
+    assert endless.error() is None

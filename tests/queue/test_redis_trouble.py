@@ -190,3 +190,14 @@ def test_tls_a_unix_socket_and_least_privilege(start_redis, fleet_on, tmp_path, 
         assert worker.wait(60) == 1
         assert "refused a command" in worker.log.splitlines()[-1]
     assert not any("_PASSWORD" in worker.log for worker in fleet.workers)
+
+
+def test_a_demoted_primary_is_reconnected_to(start_redis):
+    server = start_redis()
+    with Client(server.url, redis_wait=0) as client:
+        client.submit(prompt="hi")
+        before = client._redis.client_id()
+        server.call("REPLICAOF", "127.0.0.1", free_port())
+        with pytest.raises(RedisUnavailableError, match="read only"):
+            client.submit(prompt="hi")
+        assert client._redis.client_id() != before

@@ -12,6 +12,7 @@ CORPUS = "the quick brown fox jumps over the lazy dog and then the other dogs st
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{% if m.tool_calls %}{{ m.tool_calls[0].name }}{% endif %}"
     "[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[{{ persona | default('assistant') }}]{% endif %}"
 )

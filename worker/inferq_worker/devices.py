@@ -1,6 +1,7 @@
 """The device that a worker runs on: its kernels, its default limits and its room for KV."""
 
 import importlib.util
+import subprocess
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -97,7 +98,12 @@ class Gpu:
             if name == CublasKernels.name:
                 log.warning("--kernels cublas gives exactness up: tokens may depend on the batch")
             backend = CublasKernels if name == CublasKernels.name else TritonKernels
-            self.kernels = backend(CudaDevice(index))
+            try:
+                self.kernels = backend(CudaDevice(index))
+            except (RuntimeError, subprocess.CalledProcessError) as error:
+                raise InferqError(
+                    f"cannot start Triton, which needs a C compiler and Python's headers: {error}"
+                ) from None
 
     def room(self, runner: ModelRunner) -> Room:
         runner.profile()

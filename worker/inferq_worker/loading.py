@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
 from inferq.errors import InferqError
 from inferq_worker.devices import Device, open_device
 from inferq_worker.intake.profile import Profile
@@ -16,8 +14,7 @@ from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.models.weights import Checkpoint, Weights
 from inferq_worker.output.text import Vocabulary
 from inferq_worker.runner.cache import bytes_per_token
-from inferq_worker.runner.interface import StepTooLargeError
-from inferq_worker.runner.model_runner import ModelRunner
+from inferq_worker.runner.model_runner import ModelRunner, is_out_of_memory
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.scheduler import Scheduler
 from inferq_worker.settings import ModelOptions
@@ -34,7 +31,9 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
         fingerprint = background.submit(files.fingerprint)
         try:
             runner, scheduler = build_runner(shape, weights, device, options)
-        except (torch.OutOfMemoryError, StepTooLargeError):
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise InferqError(f"{files.name} does not fit in the device's free memory") from None
     context = context_length(options, shape.context)
     cache_tokens = scheduler.pool.total * options.block_size

@@ -15,7 +15,10 @@ def configure_logs(level: str, style: str = "console") -> None:
     renderer: Processor = structlog.processors.JSONRenderer()
     if style == "console" or (style == "auto" and terminal):
         renderer = structlog.dev.ConsoleRenderer(
-            colors=terminal, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+            colors=terminal,
+            sort_keys=False,
+            repr_native_str=True,
+            exception_formatter=structlog.dev.plain_traceback,
         )
     structlog.configure(
         processors=[

@@ -19,6 +19,9 @@ log = structlog.get_logger()
 
 Prepare = Callable[[str, bytes], Prepared]
 
+# A letter shares a call with other requests' events, which a huge one would make fail.
+_MAX_LETTER_BYTES = 16 << 20
+
 _decode_token = msgspec.json.Decoder(Token).decode
 
 
@@ -55,6 +58,7 @@ class Admission:
                 deliveries=claim.deliveries,
                 id=prepared.id,
                 hash=prepared.request_hash,
+                generates=prepared.record is not None,
             ),
         )
         if verdict == b"bound":
@@ -92,6 +96,7 @@ class Admission:
         if record is None:
             log.info("answered by intake", request=claim.id)
             return self._outbox.end(claim, Ending(prepared.answer, claim.request_hash))
+        claim.prompt_tokens = len(record.prompt_token_ids)
         waited_s = max(0, now_ms - int(claim.entry.partition("-")[0])) / 1000
         job = Job(claim.id, claim.request_hash, record, time.monotonic() - waited_s, attempts)
         job.cancelled = bool(cancelled)
@@ -132,6 +137,6 @@ def _dead_letter(claim: Claim, prepared: Prepared, payload: bytes, reason: str, 
         message=cause,
         stream=claim.stream,
         entry_id=claim.entry,
-        request=payload.decode(errors="replace"),
+        request=payload[:_MAX_LETTER_BYTES].decode(errors="replace"),
     )
     return msgspec.json.encode(letter).decode()

@@ -4,12 +4,12 @@
 -- A backlog that fills Redis can only shrink by being served, so requests still start a little
 -- past maxmemory. Beyond that they wait for finished requests' events to expire.
 local HEADROOM = 1.1
-local memory = redis.pcall('INFO', 'memory')
-if not failed(memory) then
-  local limit = tonumber(string.match(memory, '\nmaxmemory:(%d+)')) or 0
-  if limit > 0 and tonumber(string.match(memory, '\nused_memory:(%d+)')) > HEADROOM * limit then
-    return redis.error_reply('OOM Redis is over its maxmemory')
-  end
+local function overfull()
+  local memory = redis.pcall('INFO', 'memory')
+  if failed(memory) then return false end
+  local function bytes(name) return tonumber(string.match(memory, '\n' .. name .. ':(%d+)')) or 0 end
+  local used = bytes('used_memory') - bytes('mem_not_counted_for_evict')
+  return bytes('maxmemory') > 0 and used > HEADROOM * bytes('maxmemory')
 end
 
 local stream, entry, id = args.stream, args.entry, args.id
@@ -35,9 +35,13 @@ elseif (first_stream ~= stream or first_entry ~= entry)
   return {'duplicate'}
 end
 
+if args.generates and not record and overfull() then
+  return redis.error_reply('OOM Redis is over its maxmemory')
+end
+
 local claim = claim_key(stream, entry)
 redis.call('HSET', run, 'v', FORMAT, 'hash', args.hash, 'stream', stream, 'entry', entry)
-redis.call('HSET', claim, 'id', id)
+redis.call('HSET', claim, 'id', id, 'bound', args.deliveries)
 redis.call('PEXPIRE', run, ABANDONED_MS)
 redis.call('PEXPIRE', claim, ABANDONED_MS)
 

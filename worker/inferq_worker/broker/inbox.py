@@ -4,16 +4,28 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import redis
 
 from inferq.keys import FIELD, GROUP
 from inferq_worker.broker.ledger import PROOF_EVENTS, Claim, Ledger
 from inferq_worker.broker.link import STREAMS, Link
+from inferq_worker.scheduler.policy import OVERFLOW
 
 # Also the longest blocking read, and so the longest wait for a pause to hold.
 _RECLAIM_EVERY_S = 0.25
 _RECHECK_S = 0.05
+# Entries taken at a time. Their size is unknown until they are here.
+_BITE = 8
+_BYTES_PER_TOKEN = 4
+
+
+class Capacity(NamedTuple):
+    """Requests that can run at once, and prompt tokens that can start soon."""
+
+    places: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -31,7 +43,7 @@ class Inbox:
         ledger: Ledger,
         lease_s: float,
         ability: Ability,
-        capacity: Callable[[], int],
+        capacity: Callable[[], Capacity],
         deliver: Callable[[Claim, bytes], None],
     ) -> None:
         self._link = link
@@ -56,25 +68,30 @@ class Inbox:
             pass
 
     def _read(self) -> bool:
-        """Returns whether there was room."""
+        """Returns whether it asked Redis for anything."""
         with self._reading:
-            claims = self._ledger.claims()
-            room = self._capacity() - len(claims)
-            if room <= 0 or any(claim.runs_alone for claim in claims):
+            claims, capacity = self._ledger.claims(), self._capacity()
+            if not capacity.places or any(claim.runs_alone for claim in claims):
                 return False
-            if time.monotonic() >= self._reclaim_at or (self._suspect_waits and not claims):
-                self._reclaim(room, idle=not claims)
-            elif self._suspect_waits:
-                return False
-            else:
+            room = min(_BITE, capacity.places - len(claims))
+            if sum(claim.prompt_tokens for claim in claims if claim.unstarted) > capacity.tokens:
+                room = 0
+            most = min(_BITE, OVERFLOW * capacity.places - len(claims))
+            due = time.monotonic() >= self._reclaim_at or (self._suspect_waits and not claims)
+            if due and most > 0:
+                self._reclaim(room, most, idle=not claims)
+            elif room > 0 and not self._suspect_waits:
                 self._read_new(room)
+            else:
+                return False
             return True
 
-    def _reclaim(self, room: int, idle: bool) -> None:
+    def _reclaim(self, room: int, most: int, idle: bool) -> None:
         taken, suspect_waits = self._link.script(
             "reclaim",
             streams=STREAMS,
             room=room,
+            most=most,
             idle=idle,
             lease_ms=self._lease_ms,
             proof=PROOF_EVENTS,
@@ -105,5 +122,7 @@ class Inbox:
         return None
 
     def _hold(self, claim: Claim, payload: bytes) -> None:
+        # Capped, so that one which is about to be refused keeps no others out.
+        claim.prompt_tokens = min(len(payload) // _BYTES_PER_TOKEN, self._ability.context // 2)
         self._ledger.add(claim)
         self._deliver(claim, payload)

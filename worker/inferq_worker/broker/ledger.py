@@ -30,6 +30,8 @@ class Claim:
     deliveries: int = 1
     suspect: bool = False
     poison: bool = False
+    # The prompt's length, guessed from the payload's until intake has read it.
+    prompt_tokens: int = 0
 
     id: str = ""
     request_hash: str = ""
@@ -42,6 +44,11 @@ class Claim:
     inherited: int = 0
     sent: int = 0
     ending: Ending | None = None
+
+    @property
+    def unstarted(self) -> bool:
+        """Whether this worker has yet to add an event."""
+        return len(self.events) <= self.inherited
 
     @property
     def runs_alone(self) -> bool:

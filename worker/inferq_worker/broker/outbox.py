@@ -107,7 +107,7 @@ class Outbox:
         elif not ending and self._release:
             if self._release != "unstarted":
                 ending = Ending(release=self._release)
-            elif len(claim.events) <= claim.inherited:
+            elif claim.unstarted:
                 ending = Ending(release="orderly")
         opening = _opening(claim) if events and not sent else {}
         return _Part(

@@ -4,6 +4,11 @@
 -- Each death of an owner is a strike against the request, unless the request had moved on by
 -- `args.proof` events since the last. Its last attempt runs alone, so that a bystander survives.
 local LAST_STRIKE = 3
+-- An owner that died before the request reached its engine most likely died of something else.
+local UNBOUND_STRIKE = 0.34
+-- A worker with no free place gives the others this head start.
+local HEAD_START_MS = 400
+local ELECTION_MS = 2000
 local PAGE = 256
 
 local now = now_ms()
@@ -27,6 +32,8 @@ local function another_can_continue(run)
   end
 end
 
+local function cancelled(id) return id and redis.call('EXISTS', prefix .. 'cancel:' .. id) == 1 end
+
 local function read_run(id)
   if not id then return {events = 0} end
   local fingerprint, length, blocking =
@@ -35,25 +42,39 @@ local function read_run(id)
   return {fingerprint = fingerprint, length = tonumber(length), events = tonumber(events) or 0}
 end
 
+-- One worker empties its batch for the suspects, while the others go on serving.
+local function elected()
+  local name, at = unpack(redis.call('HMGET', prefix .. 'pulse', 'isolator', 'elected_at'))
+  if name and name ~= args.worker and now - at < ELECTION_MS then return false end
+  redis.call('HSET', prefix .. 'pulse', 'isolator', args.worker, 'elected_at', now)
+  return true
+end
+
 local taken, suspect_waits = {}, 0
 
 -- Returns true when nothing more may be taken.
-local function consider(stream, entry, owner, deliveries)
+local function consider(stream, entry, owner, idle, deliveries)
   local key = claim_key(stream, entry)
-  local id, strikes, mark, attempts = unpack(redis.call('HMGET', key, 'id', 'strikes', 'mark', 'attempts'))
+  local id, bound, strikes, mark, attempts =
+    unpack(redis.call('HMGET', key, 'id', 'bound', 'strikes', 'mark', 'attempts'))
   local run = read_run(id)
+  -- Beyond its free places, a worker takes only streams that were interrupted.
+  local overdue = idle - (idle >= FOR_EVER_MS and FOR_EVER_MS or args.lease_ms)
+  if #taken >= args.room and (run.events == 0 or overdue < HEAD_START_MS) then return end
   local died = owner == HANDED_OVER and 0 or 1
   if run.events - (tonumber(mark) or 0) >= args.proof then strikes = 0 end
-  strikes = (tonumber(strikes) or 0) + died
+  strikes = (tonumber(strikes) or 0) + died * (tonumber(bound) == deliveries and 1 or UNBOUND_STRIKE)
 
   local verdict = ''
   if strikes >= LAST_STRIKE then
     verdict = 'poison'
   elseif not can_continue(args.fingerprint, args.context, run) then
     if another_can_continue(run) then return end
-  elseif strikes == LAST_STRIKE - 1 then
-    suspect_waits = 1
-    if not args.idle or taken[1] then return end
+  elseif strikes >= LAST_STRIKE - 1 and not cancelled(id) then
+    if not args.idle or taken[1] then
+      suspect_waits = elected() and 1 or 0
+      return
+    end
     verdict = 'alone'
   end
 
@@ -69,7 +90,7 @@ local function consider(stream, entry, owner, deliveries)
     if claimed[2][i] == 'json' then payload = claimed[2][i + 1] end
   end
   taken[#taken + 1] = {stream, entry, deliveries + 1, payload, verdict}
-  return verdict == 'alone' or #taken >= args.room
+  return verdict == 'alone' or #taken >= args.most
 end
 
 for _, stream in ipairs(args.streams) do
@@ -77,7 +98,7 @@ for _, stream in ipairs(args.streams) do
   repeat
     local page = pending(stream, 'IDLE', min_idle, from, '+', PAGE)
     for _, held in ipairs(page) do
-      if consider(stream, held[1], held[2], held[4]) then return {taken, suspect_waits} end
+      if consider(stream, held[1], held[2], held[3], held[4]) then return {taken, suspect_waits} end
       from = '(' .. held[1]
     end
   until #page < PAGE

@@ -1,8 +1,10 @@
 """The worker's handle on an intake process."""
 
+import socket
+import struct
 import subprocess
 import sys
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import msgspec
@@ -31,24 +33,16 @@ class IntakeProcess:
         self._settings = msgspec.json.encode((profile, rules))
 
     def wait_ready(self) -> None:
-        if self._ready:
-            return
         try:
-            self._connection.send_bytes(self._settings)
-            self._connection.recv_bytes()
+            self._exchange()
         except (EOFError, OSError):
             raise InferqError("the intake process ended while it was starting") from None
-        self._ready = True
 
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
         # The process may have been killed while idle, so only a second failure is the request's.
         for _ in range(2):
-            self.wait_ready()
             try:
-                self._connection.send_bytes(entry_id.encode())
-                self._connection.send_bytes(payload)
-                if self._connection.poll(_TIME_LIMIT_S):
-                    return _decode(self._connection.recv_bytes())
+                return _decode(self._exchange(entry_id.encode(), payload))
             except (EOFError, OSError):
                 if self._closed:
                     raise
@@ -56,7 +50,16 @@ class IntakeProcess:
             self._kill()
             self._connection.close()
             self._start()
+            self.wait_ready()
         return prepare_failure(entry_id, payload, "reading the request crashed or never ended")
+
+    def _exchange(self, *messages: bytes) -> bytes:
+        if not self._ready:
+            self._ready = True
+            self._exchange(self._settings)
+        for message in messages:
+            self._connection.send_bytes(message)
+        return self._connection.recv_bytes() if messages else b""
 
     def close(self) -> None:
         self._closed = True
@@ -67,7 +70,11 @@ class IntakeProcess:
         self._process.wait()
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        # Limits on the socket itself cover a send to a process that has stopped reading, too.
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _TIME_LIMIT_S, 0))
+        self._connection = Connection(ours.detach())
         self._ready = False
         with theirs:
             command = [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())]

@@ -20,6 +20,12 @@ from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Outside torch's allocator, CUDA reports it only in the text."""
+    kinds = (MemoryError, torch.OutOfMemoryError, StepTooLargeError)
+    return isinstance(error, kinds) or "out of memory" in str(error)
+
+
 class _Lane:
     """A batch, with the buffers and the recorded calls of a forward pass over it."""
 
@@ -110,9 +116,9 @@ class ModelRunner:
     def _classified_errors(self) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StepTooLargeError from error
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise StepTooLargeError from error
             try:
                 self._kernels.check_device()
             except RuntimeError as lost:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from inferq_worker.scheduler.sequence import Sequence
 
+# Interrupted streams do not wait for a place. Up to this many batches of sequences take turns.
+OVERFLOW = 2
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:

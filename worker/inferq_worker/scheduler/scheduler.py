@@ -1,10 +1,11 @@
 """Admission, preemption and the plan of each step."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 
 from inferq_worker.scheduler.blocks import BlockPool
-from inferq_worker.scheduler.policy import Limits, Policy, balanced
+from inferq_worker.scheduler.policy import OVERFLOW, Limits, Policy, balanced
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
 
 # Memory that another process took may have come back by then.
@@ -23,11 +24,13 @@ class Scheduler:
         # Whether a sequence is kept waiting by a lack of blocks.
         self.short_of_blocks = False
         self._suspects: deque[Sequence] = deque()
+        self._step_number = 0
         self._step_limits = limits
         self._steps_since_shrinking = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        """One that has output already was interrupted elsewhere, and goes first."""
+        (self.waiting.appendleft if sequence.output_length else self.waiting.append)(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -35,14 +38,16 @@ class Scheduler:
             self.pool.release(sequence)
         else:
             self.waiting.remove(sequence)
+            self.short_of_blocks &= bool(self.waiting)
 
     def plan(self) -> Step:
         """The next step, counted as computed from here on."""
+        self._step_number += 1
         self._make_room()
         self._admit()
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
-        for sequence in self._next_suspect() or self.running:
+        for sequence in self._next_suspect() or self._in_turn():
             if gap := sequence.gap:
                 (decoding if gap == 1 else prefilling).append(sequence)
         step = []
@@ -51,6 +56,7 @@ class Scheduler:
             step.append(Chunk(sequence, sequence.computed, size, samples))
             sequence.computed += size
             sequence.awaited += samples
+            sequence.served_at = self._step_number
         return step
 
     def undo(self, step: Step) -> None:
@@ -82,6 +88,12 @@ class Scheduler:
             self._step_limits = self.limits
         return self._step_limits
 
+    def _in_turn(self) -> Iterable[Sequence]:
+        if len(self.running) <= self.limits.max_batch_size:
+            return self.running
+        ready = (sequence for sequence in self.running if sequence.gap)
+        return sorted(ready, key=lambda sequence: sequence.served_at)[: self.limits.max_batch_size]
+
     def _next_suspect(self) -> list[Sequence]:
         while self._suspects:
             sequence = self._suspects.popleft()
@@ -104,8 +116,11 @@ class Scheduler:
 
     def _admit(self) -> None:
         self.short_of_blocks = False
-        while self.waiting and len(self.running) < self.limits.max_batch_size:
+        while self.waiting:
             sequence = self.waiting[0]
+            interrupted = sequence.output_length and not sequence.preemptions
+            if len(self.running) >= self.limits.max_batch_size * (OVERFLOW if interrupted else 1):
+                return
             # A spare block for each running sequence, or the newcomer would be parked at once.
             if self.pool.missing(sequence) + len(self.running) > self.pool.free:
                 self.short_of_blocks = True

@@ -15,6 +15,7 @@ class Sequence:
         "max_length",
         "preemptions",
         "prompt_length",
+        "served_at",
         "tokens",
     )
 
@@ -27,6 +28,8 @@ class Sequence:
         self.awaited = 0
         self.blocks = array("i")
         self.preemptions = 0
+        # The number of the last step that it had a part in.
+        self.served_at = 0
 
     @property
     def known(self) -> int:

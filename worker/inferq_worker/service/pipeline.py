@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from inferq.protocol import WorkerStatus
 from inferq_worker.broker.admission import Admission
-from inferq_worker.broker.inbox import Ability, Inbox
+from inferq_worker.broker.inbox import Ability, Capacity, Inbox
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import STREAMS, Link
 from inferq_worker.broker.outbox import Outbox
@@ -18,6 +18,7 @@ from inferq_worker.service.watchdog import Watchdog
 from inferq_worker.settings import WorkerOptions
 
 _LARGE_REQUEST_BYTES = 16 << 10
+_SOON_STEPS = 32
 
 
 class Pipeline:
@@ -45,7 +46,7 @@ class Pipeline:
 
     def start(self, threads: VitalThreads) -> None:
         threads.start("engine", self.engine.run)
-        threads.start("outbox", self.outbox.run)
+        self.outbox_thread = threads.start("outbox", self.outbox.run)
         threads.start("small requests", self._small.run)
         threads.start("large requests", self._large.run)
         threads.start("inbox", self.inbox.run)
@@ -84,10 +85,12 @@ class Pipeline:
     def _emit(self, emissions: list[Emission]) -> None:
         self.outbox.emit(emissions)
 
-    def _capacity(self) -> int:
+    def _capacity(self) -> Capacity:
         scheduler = self._model.scheduler
-        able = self._accepting() and self.watchdog.responsive() and not scheduler.short_of_blocks
-        return scheduler.limits.max_batch_size if able else 0
+        if not self._accepting() or not self.watchdog.responsive() or scheduler.short_of_blocks:
+            return Capacity(0, 0)
+        limits, free = scheduler.limits, scheduler.pool.free * scheduler.pool.block_size
+        return Capacity(limits.max_batch_size, min(free, _SOON_STEPS * limits.max_batch_tokens))
 
     def _deliver(self, claim: Claim, payload: bytes) -> None:
         if self.outbox.releasing:

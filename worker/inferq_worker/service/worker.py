@@ -129,6 +129,8 @@ class Worker:
 
         self._leave_at = 0
         pipeline.engine.pending.close()
+        if not pipeline.outbox_thread.is_alive():
+            self._threads.start("outbox", pipeline.outbox.run)
         self._threads.start("handover", release).join(_FAREWELL_S)
 
     def _withdraw_status(self) -> None:

@@ -10,10 +10,14 @@ import triton
 import triton.language as tl
 
 SEGMENT = 256
-MAX_ROWS_APART = 16
-MAX_LANES = 16
+MAX_ROWS_APART = 32
 # Finite, so that a query that has seen no key yet computes 0 and not NaN.
 _NO_PEAK = tl.constexpr(-1e30)
+
+
+def lane_count(rows: int) -> int:
+    """The programs that share a query's segments. Many rows fill the device by themselves."""
+    return 16 if rows <= 16 else 8 if rows <= MAX_ROWS_APART else 1
 
 
 @triton.jit

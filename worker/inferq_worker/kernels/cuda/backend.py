@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
 from inferq_worker.kernels.cuda import attention as paged
 from inferq_worker.kernels.cuda import matmul, rows, sampling
 from inferq_worker.kernels.cuda.device import CudaDevice
 from inferq_worker.kernels.cuda.graphs import GraphedForward
+from inferq_worker.kernels.cuda.sizes import cdiv, next_power_of_2
 from inferq_worker.kernels.cuda.transfers import PinnedRing
 from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
 from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
@@ -115,7 +115,7 @@ class TritonKernels(Kernels):
             self._scratch(batch, "segment mixes", (entries, dim_block), torch.float32),
             batch.positions.device,
         )
-        lanes = min(max_segments, paged.MAX_LANES) if qkv.count <= paged.MAX_ROWS_APART else 1
+        lanes = min(max_segments, paged.lane_count(qkv.count))
         tile_queries = max(64, next_power_of_2(group))
         tiles = qkv.count // (tile_queries // group) + int(batch.counts.host[Extent.SEQUENCES])
         self._launch(

@@ -1,5 +1,6 @@
 """Every call to the CUDA runtime. Work is queued; only a `Wait` blocks."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,6 @@ class CudaDevice:
         self.activate()
         self.shared_bytes: int = driver.active.utils.get_device_properties(index)["max_shared_mem"]
         self._side_stream = torch.cuda.Stream()
-        self._graph_pool = torch.cuda.graph_pool_handle()
 
     def activate(self) -> None:
         """The current device is a property of the thread, and Triton launches on it."""
@@ -45,8 +45,13 @@ class CudaDevice:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-            work()
+        # Collecting an older graph in the middle of a capture would spoil it.
+        gc.disable()
+        try:
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
     def side_by_side(self, main: Callable[[], None], side: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from inferq_worker.kernels.cuda.sizes import next_power_of_2
 from inferq_worker.kernels.interface import Matrix
 
 DEPTH = 64
@@ -40,7 +41,7 @@ def tiling(matrix: Matrix, rows: int, shared_bytes: int) -> Tiling:
     itemsize = matrix.data.dtype.itemsize
     # fp32 has no tensor cores to feed.
     widest = 128 if itemsize == 2 else 32
-    tile_rows = min(max(16, triton.next_power_of_2(rows)), widest)
+    tile_rows = min(max(16, next_power_of_2(rows)), widest)
     tile_outputs, warps = (128, 8) if rows > 256 and itemsize == 2 else (64, 4)
     stage_bytes = (tile_rows + tile_outputs * (1 + matrix.gated)) * DEPTH * itemsize
     # Small tiles leave room for a second program on the same multiprocessor.
