@@ -61,9 +61,8 @@ class Endpoint:
             _SENTINEL_KEYS if self._topology == "sentinel" else (),
         )
         if unknown := parse_qs(parts.query).keys() - known:
-            raise InferqError(
-                f"a {parts.scheme} URL does not take {min(unknown)}, only {', '.join(sorted(known))}"
-            )
+            names = ", ".join(sorted(known))
+            raise InferqError(f"a {parts.scheme} URL does not take {min(unknown)}, only {names}")
         credentials, at, hosts = parts.netloc.rpartition("@")
         path = parts.path
         self._shown = f"{parts.scheme}://{hosts}{path}"

@@ -180,7 +180,7 @@ def test_an_interrupted_stream_takes_turns_with_a_full_batch():
     history = [(token, None) for token in expected_tokens([11], 0, 3)]
     resumed = rig.submit([11], 30, history)
     rig.tick(9)
-    assert [len(rig.events[job]) for job in (*jobs, resumed)] == [10, 9, 0, 5]
+    assert [len(rig.events[job]) for job in (*jobs, resumed)] == [9, 9, 0, 6]
     rig.finish()
     assert max(map(len, rig.runner.steps)) == 2
     assert rig.events[resumed][-1].token_ids == expected_tokens([11], 0, 30)

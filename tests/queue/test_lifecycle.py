@@ -34,7 +34,8 @@ def test_sigterm_hands_back_finishes_and_hands_over(fleet, client, redis, keys):
     late = Stream(client, 5)
     short.assert_whole()
     assert leaving.wait(60) == 0
-    assert owners(redis, keys) == ["handed-over"] * 2
+    # A read that was under way may have caught the late one, and given it back.
+    assert owners(redis, keys) in (["handed-over"] * 2, ["handed-over"] * 3)
     assert not redis.exists(keys.workers)
     assert not any(child.is_running() for child in children)
     assert not unstarted.events

@@ -24,7 +24,6 @@ class Scheduler:
         # Whether a sequence is kept waiting by a lack of blocks.
         self.short_of_blocks = False
         self._suspects: deque[Sequence] = deque()
-        self._step_number = 0
         self._step_limits = limits
         self._steps_since_shrinking = 0
 
@@ -42,7 +41,6 @@ class Scheduler:
 
     def plan(self) -> Step:
         """The next step, counted as computed from here on."""
-        self._step_number += 1
         self._make_room()
         self._admit()
         decoding: list[Sequence] = []
@@ -56,7 +54,6 @@ class Scheduler:
             step.append(Chunk(sequence, sequence.computed, size, samples))
             sequence.computed += size
             sequence.awaited += samples
-            sequence.served_at = self._step_number
         return step
 
     def undo(self, step: Step) -> None:
@@ -89,10 +86,13 @@ class Scheduler:
         return self._step_limits
 
     def _in_turn(self) -> Iterable[Sequence]:
-        if len(self.running) <= self.limits.max_batch_size:
-            return self.running
-        ready = (sequence for sequence in self.running if sequence.gap)
-        return sorted(ready, key=lambda sequence: sequence.served_at)[: self.limits.max_batch_size]
+        running, places = self.running, self.limits.max_batch_size
+        if len(running) <= places:
+            return running
+        turn = [sequence for sequence in running if sequence.gap][:places]
+        for sequence in turn:
+            running[sequence] = running.pop(sequence)
+        return turn
 
     def _next_suspect(self) -> list[Sequence]:
         while self._suspects:

@@ -15,7 +15,6 @@ class Sequence:
         "max_length",
         "preemptions",
         "prompt_length",
-        "served_at",
         "tokens",
     )
 
@@ -28,8 +27,6 @@ class Sequence:
         self.awaited = 0
         self.blocks = array("i")
         self.preemptions = 0
-        # The number of the last step that it had a part in.
-        self.served_at = 0
 
     @property
     def known(self) -> int:
