@@ -24,6 +24,7 @@ from inferq_worker.loading import build_runner
 from inferq_worker.local import generate
 from inferq_worker.models.architecture import Architecture
 from inferq_worker.output.text import Vocabulary
+from inferq_worker.scheduling import build_scheduler
 from inferq_worker.settings import ModelOptions
 
 LLAMA_8B = {
@@ -56,7 +57,8 @@ class SameWeights:
 
 def inferq(model: Any, options: ModelOptions) -> Run:
     shape, device = Architecture(model.config), open_device(options)
-    runner, scheduler = build_runner(shape, SameWeights(model), device, options)
+    runner, resources = build_runner(shape, SameWeights(model), device, options)
+    scheduler = build_scheduler(options, resources, "")
     words = Tokenizer(WordLevel({f"w{token}": token for token in range(shape.vocab_size)}, "w0"))
     profile = Profile(
         model="", vocab_size=shape.vocab_size, context=shape.context, eos_token_ids=[]

@@ -12,7 +12,7 @@ import redis.asyncio
 
 from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
 from inferq.keys import FIELD, GROUP, Keys
-from inferq.protocol import Done, Start, Token, WorkerStatus, request_hash
+from inferq.protocol import NORMAL_CLASS, Done, Start, Token, WorkerStatus, request_hash
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
 from inferq.shared_reads import SharedReads
 from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
@@ -37,12 +37,22 @@ class AsyncClient:
         self._max_backlog = max_backlog
         self._reads = SharedReads(self._xread)
 
-    async def submit(self, request: RequestLike | None = None, /, **fields: Any) -> Ticket:
+    async def submit(
+        self,
+        request: RequestLike | None = None,
+        /,
+        *,
+        request_class: str = NORMAL_CLASS,
+        **fields: Any,
+    ) -> Ticket:
         request_id, payload = encode_request(request, fields)
+        stream = self._keys.requests_of(request_class)
         if self._max_backlog is not None:
-            check_backlog(self._keys, await self._call(self._backlog), self._max_backlog)
-        entry_id = await self._call(lambda r: r.xadd(self._keys.requests, {FIELD: payload}))
-        return Ticket(request_id, entry_id.decode(), request_hash(payload))
+            check_backlog(
+                self._keys, await self._call(lambda r: _backlog(r, stream)), self._max_backlog
+            )
+        entry_id = await self._call(lambda r: r.xadd(stream, {FIELD: payload}))
+        return Ticket(request_id, entry_id.decode(), request_hash(payload), request_class)
 
     async def stream(
         self,
@@ -118,24 +128,23 @@ class AsyncClient:
                 return reply
 
     async def _look_into_silence(self, cursor: Cursor) -> None:
-        entry, keys = cursor.ticket.entry_id, self._keys
-        queued = not entry or await self._call(
-            lambda r: r.xrange(keys.requests, entry, entry), cursor
-        )
+        entry, stream = cursor.ticket.entry_id, self._keys.requests_of(cursor.ticket.request_class)
+        queued = not entry or await self._call(lambda r: r.xrange(stream, entry, entry), cursor)
         newest = await self._call(lambda r: _newest(r, cursor), cursor)
-        cursor.judge_silence(bool(queued), newest, bool(await self._call(self._workers, cursor)))
+        cursor.judge_silence(bool(queued), newest, await self._call(self._workers, cursor))
 
     async def _workers(self, connection: Any) -> dict[str, WorkerStatus]:
         return live_workers(await connection.hgetall(self._keys.workers), await _now(connection))
 
-    async def _backlog(self, connection: Any) -> int:
-        length: int = await connection.xlen(self._keys.requests)
-        try:
-            return length - int((await connection.xpending(self._keys.requests, GROUP))["pending"])
-        except redis.ResponseError as error:
-            if "NOGROUP" not in str(error):
-                raise
-            return length
+
+async def _backlog(connection: Any, stream: str) -> int:
+    length: int = await connection.xlen(stream)
+    try:
+        return length - int((await connection.xpending(stream, GROUP))["pending"])
+    except redis.ResponseError as error:
+        if "NOGROUP" not in str(error):
+            raise
+        return length
 
 
 async def _newest(connection: Any, cursor: Cursor) -> Any:

@@ -10,7 +10,7 @@ import redis
 
 from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
 from inferq.keys import FIELD, GROUP, Keys
-from inferq.protocol import Done, Start, Token, WorkerStatus, request_hash
+from inferq.protocol import NORMAL_CLASS, Done, Start, Token, WorkerStatus, request_hash
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
 from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
 
@@ -37,13 +37,21 @@ class Client:
         self._worker_wait = worker_wait
         self._max_backlog = max_backlog
 
-    def submit(self, request: RequestLike | None = None, /, **fields: Any) -> Ticket:
+    def submit(
+        self,
+        request: RequestLike | None = None,
+        /,
+        *,
+        request_class: str = NORMAL_CLASS,
+        **fields: Any,
+    ) -> Ticket:
         """Queues a request, given whole, as keywords, or both."""
         request_id, payload = encode_request(request, fields)
+        stream = self._keys.requests_of(request_class)
         if self._max_backlog is not None:
-            check_backlog(self._keys, self._call(self._backlog), self._max_backlog)
-        entry_id = self._call(lambda r: r.xadd(self._keys.requests, {FIELD: payload}))
-        return Ticket(request_id, entry_id.decode(), request_hash(payload))
+            check_backlog(self._keys, self._call(lambda r: _backlog(r, stream)), self._max_backlog)
+        entry_id = self._call(lambda r: r.xadd(stream, {FIELD: payload}))
+        return Ticket(request_id, entry_id.decode(), request_hash(payload), request_class)
 
     def stream(
         self,
@@ -116,22 +124,23 @@ class Client:
                 return reply
 
     def _look_into_silence(self, cursor: Cursor) -> None:
-        entry, keys = cursor.ticket.entry_id, self._keys
-        queued = not entry or self._call(lambda r: r.xrange(keys.requests, entry, entry), cursor)
+        entry, stream = cursor.ticket.entry_id, self._keys.requests_of(cursor.ticket.request_class)
+        queued = not entry or self._call(lambda r: r.xrange(stream, entry, entry), cursor)
         newest = self._call(lambda r: _newest(r, cursor), cursor)
-        cursor.judge_silence(bool(queued), newest, bool(self._call(self._workers, cursor)))
+        cursor.judge_silence(bool(queued), newest, self._call(self._workers, cursor))
 
     def _workers(self, connection: Any) -> dict[str, WorkerStatus]:
         return live_workers(connection.hgetall(self._keys.workers), _now(connection))
 
-    def _backlog(self, connection: Any) -> int:
-        length: int = connection.xlen(self._keys.requests)
-        try:
-            return length - int(connection.xpending(self._keys.requests, GROUP)["pending"])
-        except redis.ResponseError as error:
-            if "NOGROUP" not in str(error):
-                raise
-            return length
+
+def _backlog(connection: Any, stream: str) -> int:
+    length: int = connection.xlen(stream)
+    try:
+        return length - int(connection.xpending(stream, GROUP)["pending"])
+    except redis.ResponseError as error:
+        if "NOGROUP" not in str(error):
+            raise
+        return length
 
 
 def _read(connection: Any, cursor: Cursor) -> Any:

@@ -3,10 +3,21 @@
 import re
 
 from inferq.errors import InferqError
-from inferq.protocol import ID_PATTERN
+from inferq.protocol import CLASS_PATTERN, ID_PATTERN, NORMAL_CLASS
 
 GROUP = "workers"
 FIELD = b"json"
+
+
+def stream_of(request_class: str) -> str:
+    """The name of a class's stream, less the queue's prefix."""
+    if not re.fullmatch(CLASS_PATTERN, request_class):
+        raise InferqError(f"the class name {request_class!r} must be 1 to 64 of A-Z a-z 0-9 _ . -")
+    return "requests" if request_class == NORMAL_CLASS else f"requests:{request_class}"
+
+
+def class_of(stream: str) -> str:
+    return stream.partition(":")[2] or NORMAL_CLASS
 
 
 class Keys:
@@ -19,6 +30,9 @@ class Keys:
         self.workers = f"{self.prefix}workers"
         self.control = f"{self.prefix}control"
         self.dead = f"{self.prefix}dead"
+
+    def requests_of(self, request_class: str) -> str:
+        return self.prefix + stream_of(request_class)
 
     def events(self, request_id: str) -> str:
         return f"{self.prefix}events:{request_id}"

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 VERSION = 1
 ID_PATTERN = r"[A-Za-z0-9_.:-]{1,128}"
 MAX_TOP_LOGPROBS = 20
+CLASS_PATTERN = r"[A-Za-z0-9_.-]{1,64}"
+NORMAL_CLASS = "normal"
 
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -47,8 +49,12 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     min_p: _Fraction | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    session: Annotated[str, Meta(max_length=1024)] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
 
 
 class TopLogprob(Struct, gc=False):
@@ -78,8 +84,18 @@ class Metrics(Struct, kw_only=True):
     prefill_ms: float = 0
     decode_ms: float = 0
     prefill_tokens: int = 0
+    cache_mode: str = "disabled"
+    cache_source: str = "none"
     preemptions: int = 0
     attempts: int = 1
+
+
+class Choice(Struct, kw_only=True, omit_defaults=True):
+    index: int
+    finish_reason: str
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
 
 
 class _Event(Struct, tag_field="type", kw_only=True, omit_defaults=True, gc=False):
@@ -100,6 +116,7 @@ class Token(_Event, tag="token", kw_only=True):
     token_ids: list[int]
     part: str
     logprobs: list[Logprob] | None = None
+    index: int | None = None
 
 
 class Done(_Event, tag="done", kw_only=True):
@@ -107,6 +124,7 @@ class Done(_Event, tag="done", kw_only=True):
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
+    choices: list[Choice] | None = None
     usage: Usage
     metrics: Metrics | None = None
     metadata: Any = None
@@ -125,6 +143,28 @@ class Error(_Event, tag="error", kw_only=True):
 Event = Start | Token | Done | Error
 
 
+class RequestSnapshot(Struct, kw_only=True):
+    id: str
+    usage: Usage
+    metrics: Metrics
+
+
+class LaneSnapshot(Struct, kw_only=True):
+    device_ms: float = 0
+    tokens_computed: int = 0
+    tokens_produced: int = 0
+
+
+class Snapshot(Struct, kw_only=True):
+    """A worker's telemetry. `subject` says whether `request` is active or finished, or is none."""
+
+    subject: str
+    request: RequestSnapshot | None
+    totals: dict[str, float]
+    lanes: dict[str, LaneSnapshot]
+    phases_ms: dict[str, float]
+
+
 class WorkerStatus(Struct, kw_only=True):
     """A worker's entry in the `workers` hash. It is live until `expires_at`, in Unix seconds."""
 
@@ -141,6 +181,7 @@ class WorkerStatus(Struct, kw_only=True):
     limits: dict[str, int] = {}
     load: dict[str, int] = {}
     totals: dict[str, int] = {}
+    telemetry: Snapshot | None = None
 
 
 class Control(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -19,8 +19,8 @@ from inferq.errors import (
     WaitTimeoutError,
     error_from_event,
 )
-from inferq.keys import FIELD, Keys
-from inferq.protocol import Done, Error, Event, Start, Token, WorkerStatus
+from inferq.keys import FIELD, Keys, stream_of
+from inferq.protocol import NORMAL_CLASS, Done, Error, Event, Start, Token, WorkerStatus
 from inferq.ticket import Ticket
 
 Entry = tuple[bytes, Mapping[bytes, bytes]]
@@ -74,7 +74,9 @@ class Cursor:
         if time.monotonic() >= self._deadline:
             raise WaitTimeoutError(f"request {self.ticket.id} did not end in {self._timeout} s")
 
-    def judge_silence(self, queued: bool, newest: Sequence[Entry], attended: bool) -> None:
+    def judge_silence(
+        self, queued: bool, newest: Sequence[Entry], workers: Mapping[str, WorkerStatus]
+    ) -> None:
         """Raises, or ends the read, when waiting is of no use.
 
         The entry must be looked up before the newest event: a worker removes the one and adds
@@ -87,9 +89,13 @@ class Cursor:
                 f"request {self.ticket.id} is not in the queue and has no last event: Redis lost "
                 "it, its events expired, or its id was in use"
             )
-        elif attended:
+        elif any(map(self._is_served_by, workers.values())):
             self._attended_at = time.monotonic()
         elif time.monotonic() - self._attended_at >= self._patience:
+            if (name := self.ticket.request_class) != NORMAL_CLASS:
+                raise NoWorkerError(
+                    f"no worker on queue {self._queue!r} reads the class {name!r}; see --classes"
+                )
             raise NoWorkerError(
                 f"no worker is serving queue {self._queue!r}; start one with "
                 f"`inferq worker --model NAME --queue {self._queue}`"
@@ -98,6 +104,10 @@ class Cursor:
     def note_outage(self) -> None:
         """Workers need time to come back after Redis does."""
         self._attended_at = time.monotonic()
+
+    def _is_served_by(self, worker: WorkerStatus) -> bool:
+        # A bare id does not say which class its request is in.
+        return not self.ticket.entry_id or stream_of(self.ticket.request_class) in worker.classes
 
     def _check_hash(self, request_hash: str) -> None:
         if self.ticket.request_hash not in (None, request_hash):

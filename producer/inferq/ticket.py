@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from inferq.errors import InvalidRequestError
-from inferq.protocol import ID_PATTERN, Request
+from inferq.protocol import ID_PATTERN, NORMAL_CLASS, Request
 
 RequestLike = Request | Mapping[str, Any]
 
@@ -20,6 +20,7 @@ class Ticket(msgspec.Struct, frozen=True):
     id: str
     entry_id: str | None = None
     request_hash: str | None = None
+    request_class: str = NORMAL_CLASS
 
 
 def as_ticket(request: Ticket | str) -> Ticket:

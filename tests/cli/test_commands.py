@@ -34,6 +34,8 @@ def assert_one_line(run, *words):
         ("worker --model x --lease 1", ["--lease", "2"]),
         ("worker --model x --queue a{b", ["queue name"]),
         ("worker --model /no/such/folder", ["cannot find the model", "/no/such/folder"]),
+        ("worker --model x --classes high=0", ["--classes", "high=0"]),
+        ("worker --model x --policy fastest", ["--policy", "deadline"]),
         ("ask", ["TEXT"]),
         ("ask hi --redis localhost", ["Redis URL"]),
         ("ask hi --redis redis://localhost?ssl_ca_certs=x", ["does not take ssl_ca_certs"]),

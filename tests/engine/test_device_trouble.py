@@ -19,7 +19,7 @@ RECORDS = [record(range(10, 10 + n), 6, seed=n, top_logprobs=0) for n in (3, 40,
 def fail_when(model, monkeypatch, error, too_many):
     """Makes each forward pass of more than `too_many` tokens raise. Returns all their sizes."""
     sizes, lane = [], model.runner._lanes[0]
-    recorded = lane._recorded
+    recorded = lane.run
 
     def forward():
         sizes.append(int(lane.batch.counts.host[0]))
@@ -27,12 +27,12 @@ def fail_when(model, monkeypatch, error, too_many):
             raise error
         recorded()
 
-    monkeypatch.setattr(lane, "_recorded", forward)
+    monkeypatch.setattr(lane, "run", forward)
     return sizes
 
 
 def test_out_of_memory_shrinks_the_step_and_changes_no_token(tiny_folder, monkeypatch):
-    model = load(tiny_folder)
+    model = load(tiny_folder, cache_mode="disabled")
     expected = [done.logprobs for done in generate(model, RECORDS)]
     sizes = fail_when(model, monkeypatch, torch.OutOfMemoryError(), too_many=10)
     assert [done.logprobs for done in generate(model, RECORDS)] == expected

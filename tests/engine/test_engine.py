@@ -1,91 +1,18 @@
-"""The engine and the scheduler, tick by tick, on a scripted model."""
+"""The engine, tick by tick, on a scripted model."""
 
 import time
-from collections import defaultdict
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from inferq.protocol import Done, Error, Start, Token
-from inferq_worker.engine import Engine
-from inferq_worker.job import Identity, Job
-from inferq_worker.output.text import Vocabulary
-from inferq_worker.scheduler.blocks import BlockPool
-from inferq_worker.scheduler.policy import Limits
-from inferq_worker.scheduler.scheduler import Scheduler
-from support.engines import record
-from support.scripted import RAISE, ScriptedRunner, expected_tokens
-from support.tiny import byte_level_tokenizer
+from inferq.protocol import Done, Error
+from inferq_worker.engine import Tick
+from inferq_worker.local import burst
+from support.rig import Rig
+from support.scripted import RAISE, expected_tokens
 
 both_ways = pytest.mark.parametrize("overlaps", [False, True])
-
-
-class Rig:
-    def __init__(self, limits=(4, 16, 8), blocks=64, overlaps=False):
-        self.limits, self.pool = Limits(*limits), BlockPool(blocks, 4)
-        self.runner = ScriptedRunner(self.pool, overlaps=overlaps, thorough=True)
-        self.events = defaultdict(list)
-        self.scheduler = Scheduler(self.limits, self.pool)
-        vocabulary, identity = Vocabulary(byte_level_tokenizer()), Identity("w", "m", "f")
-        self.engine = Engine(self.scheduler, self.runner, vocabulary, identity, self._collect)
-
-    def _collect(self, emissions):
-        for job, event in emissions:
-            self.events[job].append(event)
-
-    def submit(self, prompt, max_tokens, history=None, **options):
-        job = Job("id", "hash", record(prompt, max_tokens, **options), history=history)
-        self.engine.pending.submit(job)
-        return job
-
-    def tick(self, count=1):
-        for _ in range(count):
-            self.engine.tick()
-
-    def finish(self):
-        assert any(not self.engine.tick() for _ in range(10_000))
-        assert sorted(self.pool._free) == list(range(self.pool.total))
-
-    def assert_right(self, job):
-        *before, done = self.events[job]
-        settings = job.record.options
-        expected = expected_tokens(job.record.prompt_token_ids, settings.seed, settings.max_tokens)
-        ends = [i + 1 for i, token in enumerate(expected) if token in settings.stop_token_ids]
-        expected = expected[: min(ends, default=None)]
-        cut_short = done.finish_reason in ("cancelled", "timeout")
-        assert done.token_ids == (expected[: len(done.token_ids)] if cut_short else expected)
-        assert [event.seq for event in self.events[job]] == list(range(1, len(before) + 2))
-        assert [type(event) for event in before] == [Start, *[Token] * len(before)][: len(before)]
-        assert "".join(event.text for event in before[1:]) == done.text
-        return done
-
-
-arrivals = st.tuples(st.integers(0, 6), st.integers(1, 20), st.integers(1, 20), st.integers(0, 60))
-
-
-@settings(max_examples=300)
-@given(
-    requests=st.lists(arrivals, min_size=1, max_size=12),
-    limits=st.tuples(st.integers(1, 6), st.integers(6, 24), st.integers(1, 24)),
-    blocks=st.integers(10, 24),
-    overlaps=st.booleans(),
-)
-def test_any_traffic_keeps_the_budgets_and_the_tokens(requests, limits, blocks, overlaps):
-    rig, jobs = Rig(limits, blocks, overlaps), []
-    for pause, prompt_length, max_tokens, victim in requests:
-        prompt, stops = range(10, 10 + prompt_length), frozenset(range(20, 30))
-        jobs.append(rig.submit(prompt, max_tokens, seed=len(jobs), stop_token_ids=stops))
-        rig.tick(pause)
-        if victim < len(jobs):
-            rig.engine.pending.cancel(jobs[victim])
-    rig.finish()
-    for job in jobs:
-        rig.assert_right(job)
-    for step in rig.runner.steps:
-        assert len(step) <= rig.limits.max_batch_size
-        assert sum(chunk.size for chunk in step) <= rig.limits.max_batch_tokens
-        assert all(0 < chunk.size <= rig.limits.max_prefill_tokens for chunk in step)
 
 
 def test_prefill_is_mixed_into_decoding_and_a_short_prompt_passes_long_ones():
@@ -170,14 +97,14 @@ def test_a_request_that_can_never_run_fails_with_a_diagnostic():
     rig.assert_right(behind)
     rig.submit([10] * 40, 1)
     rig.finish()
-    assert not rig.scheduler.short_of_blocks
+    assert not rig.scheduler.residence.short_of_blocks
 
 
 def test_an_interrupted_stream_takes_turns_with_a_full_batch():
     rig = Rig(limits=(2, 16, 8))
     jobs = [rig.submit([10], 30, seed=seed) for seed in range(3)]
     rig.tick(2)
-    history = [(token, None) for token in expected_tokens([11], 0, 3)]
+    history = [(0, token, None) for token in expected_tokens([11], 0, 3)]
     resumed = rig.submit([11], 30, history)
     rig.tick(9)
     assert [len(rig.events[job]) for job in (*jobs, resumed)] == [9, 9, 0, 6]
@@ -194,9 +121,27 @@ def test_a_replayed_request_goes_on_with_the_same_events(cut, seed):
     rig.finish()
     *events, done = rig.events[whole]
     cut = min(cut, len(done.token_ids) - 1)
-    resumed = rig.submit([10, 11], 40, [(p.token_id, p) for p in done.logprobs[:cut]], **options)
+    resumed = rig.submit([10, 11], 40, [(0, p.token_id, p) for p in done.logprobs[:cut]], **options)
     rig.finish()
     *rest, resumed_done = rig.events[resumed]
     assert rest == events[1 + cut :]
     resumed_done.metrics = done.metrics
     assert resumed_done == done
+
+
+def test_what_a_tick_and_a_burst_report():
+    rig = Rig(blocks=16)
+    engine = rig.engine
+    assert engine.tick() is Tick.WAITING
+    short, long = rig.submit([10], 3), rig.submit([11], 40)
+    assert [engine.tick(short) for _ in range(3)] == [Tick.PROGRESSED] * 2 + [Tick.TERMINAL]
+    assert burst(engine, ticks=4)[:4] == (Tick.PROGRESSED, 4, 0, 4)
+    assert burst(engine, seconds=0).ticks == 1
+    rig.submit([12], 5)
+    assert burst(engine, tokens=3)[1:4] == (2, 0, 4)
+    assert burst(engine, completions=1)[1:4] == (3, 1, 6)
+    assert burst(engine, long)[:4] == (Tick.TERMINAL, 27, 1, 27)
+    rig.submit([10] * 100, 1)
+    assert burst(engine)[:3] == (Tick.NO_PROGRESS, 1, 1)
+    engine.pending.close()
+    assert burst(engine).last is Tick.INVALID

@@ -93,7 +93,7 @@ def main(capability, dtype, shape="{}"):
     model = Decoder(architecture, MetaWeights(getattr(torch, dtype)), kernels, 8192)
     runner = ModelRunner(model, [kernels.batch(2048, 256, 8192, 16)])
     runner.profile()
-    runner.allocate_cache(1 << 16)
+    runner.allocate_cache(1 << 12)
     for kernel in device.compiled.values():
         ptx = kernel.asm["ptx"]
         report = {

@@ -13,7 +13,6 @@ from inferq_worker.devices import Room
 from inferq_worker.kernels.cuda.backend import TritonKernels
 from inferq_worker.local import generate
 from inferq_worker.models.files import find_model
-from inferq_worker.runner import model_runner
 from inferq_worker.scheduler.policy import Limits
 from inferq_worker.scheduler.sequence import Chunk, Sequence
 from inferq_worker.verify import Answer, compare
@@ -84,21 +83,23 @@ def test_tokens_equal_the_references_and_stay_exact(folder, load_triton):
     assert outcomes(apart) == outcomes(results)
 
 
-def test_preemption_with_a_token_in_flight(folder, load_triton):
+@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+def test_preemption_with_a_token_in_flight(folder, load_triton, preemption):
     records = [record([first] * 14, 6, seed=first, top_logprobs=0) for first in (20, 21)]
-    squeezed = generate(load_triton(folder, kv_cache_tokens=48), records)
+    squeezed = generate(
+        load_triton(folder, kv_cache_tokens=48, preemption=preemption, cache_mode="disabled"),
+        records,
+    )
     assert squeezed[1].metrics.preemptions == 1
+    assert (squeezed[1].metrics.prefill_tokens == 14) == (preemption == "swap")
     assert outcomes(squeezed) == outcomes(generate(load_triton(folder), records))
 
 
-def test_padding_rows_write_no_kv(folder, load_triton, monkeypatch, device):
-    caches, allocate = [], model_runner.allocate_cache
-    monkeypatch.setattr(
-        model_runner, "allocate_cache", lambda *a: caches.append(allocate(*a)) or caches[-1]
-    )
-    runner = load_triton(folder, kv_cache_tokens=64).runner
+def test_padding_rows_write_no_kv(folder, load_triton, device):
+    runner = load_triton(folder).runner
+    layers = runner.allocate_cache(4).layers
     device.skips_empty_steps = False
-    tensors = [tensor for layer in caches[-1] for tensor in (layer.keys, layer.values)]
+    tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
     sequences = [Sequence([10 + block], 1) for block in range(4)]
     for block, sequence in enumerate(sequences):
         sequence.blocks = array("i", [block])
@@ -107,7 +108,8 @@ def test_padding_rows_write_no_kv(folder, load_triton, monkeypatch, device):
         device.mark()()
         for tensor in tensors:
             tensor.fill_(torch.nan)
-        runner.forward([Chunk(sequence, 0, 1, True) for sequence in sequences[:count]])
+        runner.build([Chunk(sequence, 0, 1, True) for sequence in sequences[:count]])
+        runner.forward()
         device.mark()()
         for tensor in tensors:
             assert tensor.isfinite().any(1).nonzero().flatten().tolist() == slots
@@ -124,7 +126,7 @@ def test_a_decode_step_is_one_replay_one_sampling_launch_and_three_copies(
         generate(model, [record([5, 6], tokens, temperature=0)])
         return device.calls.copy()
 
-    assert calls(4) - calls(3) == {"replay": 1, "launch": 1, "copy": 3}
+    assert calls(4) - calls(3) == {"replay": 1, "launch": 1, "copy": 3, "span": 1}
 
 
 @simulated_only

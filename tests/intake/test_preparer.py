@@ -103,7 +103,9 @@ def nested(depth):
         (text(task="sing"), "invalid_request", "task", "generate and render"),
         (text(task="embed"), "unsupported", "task", "generate and render"),
         (text(v=2), "unsupported", "v", "protocol 1"),
-        (text(n=2), "unsupported", "n", "not supported"),
+        (text(n=2, temperature=0), "invalid_request", "n", "greedy"),
+        (text(n=129), "invalid_request", "n", "<= 128"),
+        (text(adapter="x"), "unsupported", "adapter", "not supported"),
         (text(logit_bias={"5": 1}), "unsupported", "logit_bias", "not supported"),
         (chat(role="robot"), "invalid_request", "messages[0].role", "one of"),
         (chat(role="tool"), "invalid_request", "messages", "no tools here"),
@@ -234,7 +236,9 @@ anything = st.recursive(
 
 @settings(max_examples=500)
 @given(
-    fields=st.dictionaries(st.sampled_from([*Request.__struct_fields__, "n"]), anything, max_size=2)
+    fields=st.dictionaries(
+        st.sampled_from([*Request.__struct_fields__, "tools"]), anything, max_size=2
+    )
 )
 def test_any_value_in_any_field_gives_a_record_or_a_readable_answer(prepare, fields):
     prepared = prepare(fields if "messages" in fields else text(**fields))

@@ -3,8 +3,10 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from inferq_worker.local import generate
+from support import wait_for
 from support.engines import load, record
 
 PROMPT = random.Random(0).choices(range(1000, 9000), k=45)
@@ -50,3 +52,39 @@ def test_after_preemption(real_files, alone):
     done = generate(load(real_files.folder, kv_cache_tokens=128), [*rivals, SUBJECT])[-1]
     assert done.metrics.preemptions > 0
     assert (done.token_ids, done.logprobs) == alone
+
+
+@pytest.mark.parametrize(
+    ("policy", "cache_mode", "preemption", "more"),
+    [
+        ("fifo", "disabled", "swap", {"chunked_prefill": False, "max_model_len": 128}),
+        ("latency_first", "live", "swap", {"max_batch_tokens": 128}),
+        ("balanced", "snapshot", "recompute", {"adaptive_chunks": True}),
+        ("throughput_first", "both", "swap", {"always_mixed": False}),
+        ("deadline", "disabled", "recompute", {}),
+    ],
+)
+def test_under_every_policy_cache_mode_and_kind_of_parking(
+    real_files, alone, policy, cache_mode, preemption, more
+):
+    options = {"policy": policy, "cache_mode": cache_mode, "preemption": preemption, **more}
+    model = load(real_files.folder, kv_cache_tokens=128, **options)
+    parked = generate(model, [record([5] * 10, 50), record([6] * 12, 50), SUBJECT])[-1]
+    assert parked.metrics.preemptions > 0
+    (again,) = generate(model, [SUBJECT])
+    assert again.usage.cached_tokens == (0 if cache_mode == "disabled" else 32)
+    for done in (parked, again):
+        assert (done.token_ids, done.logprobs) == alone
+
+
+def test_from_snapshots_on_disk_after_a_restart_and_as_the_first_of_three(
+    real_files, alone, tmp_path
+):
+    options = {"cache_mode": "snapshot", "snapshot_dir": str(tmp_path)}
+    generate(load(real_files.folder, **options), [record(PROMPT, 1)])
+    wait_for(lambda: len(list(tmp_path.glob("*.kv"))) == 2)
+    three = replace(SUBJECT, options=replace(SUBJECT.options, n=3))
+    (done,) = generate(load(real_files.folder, **options), [three])
+    assert (done.usage.cached_tokens, done.metrics.cache_source) == (32, "snapshot")
+    assert (done.token_ids, done.logprobs) == alone
+    assert len({choice.text for choice in done.choices}) == 3

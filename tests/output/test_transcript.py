@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from inferq.protocol import Metrics
 from inferq_worker.job import Job
 from inferq_worker.output.text import Vocabulary
 from inferq_worker.output.transcript import Transcript
@@ -36,10 +35,10 @@ def transcribe(tokenizer, prompt, tokens, max_tokens=None, **options):
     job = Job("id", "hash", record(prompt, max_tokens or len(tokens), **options))
     transcript, events = Transcript(job, Vocabulary(tokenizer)), []
     for token in tokens:
-        events.append(transcript.append(token, None))
-        if transcript.finish_reason:
+        events += transcript.append(0, token, None)
+        if transcript.choices[0].finish_reason:
             break
-    *extra, done = transcript.finish(transcript.finish_reason or "cancelled", Metrics(queue_ms=0))
+    extra, done = transcript.interrupt("cancelled"), transcript.done(None, None)
     assert "".join(event.text for event in events + extra) == done.text
     assert [token for event in events + extra for token in event.token_ids] == done.token_ids
     return done

@@ -104,11 +104,18 @@ def test_a_queue_without_a_live_worker_says_so(connect, redis, keys):
         list(client.stream(ticket))
     assert redis.xlen(keys.requests) == 1
     assert not redis.exists(keys.cancel(ticket.id))
-    alive = {"state": "loading", "model": "m", "expires_at": time.time() + 600}
+    alive = {
+        "state": "loading",
+        "model": "m",
+        "expires_at": time.time() + 600,
+        "classes": ["requests"],
+    }
     redis.hset(keys.workers, "alive", json.dumps(alive))
     assert list(client.workers()) == ["alive"]
     with pytest.raises(inferq.WaitTimeoutError):
         client.result(ticket, timeout=0.05)
+    with pytest.raises(inferq.NoWorkerError, match="class 'tenant'"):
+        client.result(client.submit(prompt="hi", request_class="tenant"))
 
 
 def test_a_lost_request_is_reported(connect, redis, keys):

@@ -147,7 +147,7 @@ def test_dead_letters_can_be_replayed_and_purged(fleet, client, redis, keys):
 
 
 def test_long_prompts_are_left_in_the_queue_until_they_can_soon_run(fleet, client, redis, keys):
-    tickets = [client.submit(prompt_token_ids=[10] * 5000, max_tokens=1) for _ in range(30)]
+    tickets = [client.submit(prompt_token_ids=[10 + i] * 5000, max_tokens=1) for i in range(30)]
     fleet.start(script=SLOW)
     client.result(tickets[0])
     assert len(owners(redis, keys)) <= 8

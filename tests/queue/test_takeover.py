@@ -47,7 +47,10 @@ def test_a_killed_workers_requests_go_on_from_their_records(fleet, client, redis
     assert [line["tokens"] >= 5 for line in standby.logged("taking over")] == [True] * 5
     assert redis.xlen(keys.requests) == 0
     lasting = [key for key in redis.scan_iter(f"{keys.prefix}*") if redis.ttl(key) < 0]
-    assert {key.decode() for key in lasting} == {keys.requests, keys.control}
+    assert {key.decode() for key in lasting} == {
+        keys.control,
+        *map(keys.requests_of, ["high", "normal", "low"]),
+    }
 
 
 def test_a_frozen_worker_that_wakes_writes_nothing(fleet, client, redis, keys):

@@ -12,9 +12,10 @@ def load(folder, **options):
     return load_model(find_model(str(folder)), ModelOptions(**{"device": "cpu", **options}))
 
 
-def record(prompt, max_tokens, *, timeout_s=None, **options):
-    settings = Options(max_tokens=max_tokens, **options)
-    return Record(prompt_token_ids=list(prompt), options=settings, timeout_s=timeout_s)
+def record(prompt, max_tokens, **settings):
+    outer = {name: settings.pop(name) for name in Record.__struct_fields__ if name in settings}
+    options = Options(max_tokens=max_tokens, **settings)
+    return Record(prompt_token_ids=list(prompt), options=options, **outer)
 
 
 def edit_json(path, **changes):

@@ -29,12 +29,7 @@ def run(kernels, batch, calls):
     forward = kernels.record(batch, calls, graphs=False)
     batch.host_words[:] = contents
     forward()
-    wait(kernels)
-
-
-def wait(kernels):
-    if kernels.overlaps:
-        kernels._cuda.mark()()
+    kernels.wait()
 
 
 def filled(kernels, batch, extent, data, dtype):
@@ -114,7 +109,7 @@ def attention(kernels, lengths, plan, dtype, heads, block_size=16, window=0, fea
         fill_batch(batch, step)
         qkv.used.copy_(torch.cat([inputs[c.sequence][c.start :][: c.size] for c in step]))
         forward()
-        wait(kernels)
+        kernels.wait()
         for chunk, rows in zip(step, out.used.split([c.size for c in step]), strict=True):
             outputs[chunk.sequence].append(rows.float().cpu().clone())
             chunk.sequence.computed += chunk.size

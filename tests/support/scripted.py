@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from array import array
 
 from tokenizers import Tokenizer
 
@@ -19,9 +20,9 @@ from inferq_worker.loaded import LoadedModel
 from inferq_worker.output.text import Vocabulary
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.noise import noise_key
-from inferq_worker.scheduler.blocks import BlockPool
-from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.scheduling import Resources, build_scheduler
 from inferq_worker.sizing import CPU_LIMITS, step_limits
+from inferq_worker.telemetry.spans import HostSpan
 
 VOCAB_SIZE = 320
 # It never draws the special tokens, nor these, which a prompt can use to make trouble.
@@ -37,28 +38,44 @@ def draw(state, key):
     return FIRST_DRAWN + (state ^ key) % 1_000_000_007 % (VOCAB_SIZE - FIRST_DRAWN)
 
 
-def expected_tokens(prompt, seed, count):
+def expected_tokens(prompt, seed, count, index=0):
     state, tokens = 0, []
     for token in prompt:
         state = mix(state, token)
     for _ in range(count):
-        tokens.append(draw(state, noise_key(seed)))
+        tokens.append(draw(state, noise_key(seed, index)))
         state = mix(state, tokens[-1])
     return tokens
 
 
 class ScriptedRunner:
-    def __init__(self, pool, step_s=0, overlaps=False, thorough=False):
+    def __init__(self, blocks, block_size, step_s=0, overlaps=False, thorough=False):
         self.overlaps = overlaps
         self.steps = []
-        self._block_size = pool.block_size
-        self._cache = [0] * (pool.total * pool.block_size)
+        self._block_size = block_size
+        self.block_bytes = 8 * block_size
+        self._cache = [0] * (blocks * block_size)
         self._step_s = step_s
         self._thorough = thorough
         self._states = {}
         self._drawn = {}
 
-    def forward(self, step):
+    span = HostSpan
+
+    def read(self, blocks):
+        size = self._block_size
+        return [
+            array("q", self._cache[block * size : (block + 1) * size]).tobytes() for block in blocks
+        ]
+
+    def write(self, block, content):
+        self._cache[block * self._block_size : (block + 1) * self._block_size] = array("q", content)
+
+    def build(self, step):
+        self._step = step
+
+    def forward(self):
+        step = self._step
         if self._thorough:
             self.steps.append(step)
         if self._step_s:
@@ -119,21 +136,27 @@ class ScriptedRunner:
             raise SystemExit
 
 
-def load(files, options):
-    script = json.loads(os.environ.get("SCRIPT", "{}"))
-    time.sleep(script.pop("load_s", 0))
-    fingerprint = script.pop("fingerprint", "scripted")
-    pool = BlockPool((options.kv_cache_tokens or 1 << 19) // options.block_size, options.block_size)
-    context = min(options.max_model_len or 1 << 17, pool.total * pool.block_size)
+def scripted_model(tokenizer, options, name="scripted", fingerprint="scripted", **script):
+    blocks = (options.kv_cache_tokens or 1 << 19) // options.block_size
+    context = min(options.max_model_len or 1 << 17, blocks * options.block_size)
+    runner = ScriptedRunner(blocks, options.block_size, **script)
+    resources = Resources(step_limits(options, CPU_LIMITS, context), blocks, runner, "script", 3000)
     return LoadedModel(
-        runner=ScriptedRunner(pool, **script),
-        scheduler=Scheduler(step_limits(options, CPU_LIMITS), pool),
-        vocabulary=Vocabulary(Tokenizer.from_file(str(files.folder / "tokenizer.json"))),
-        profile=Profile(model=files.name, vocab_size=VOCAB_SIZE, context=context, eos_token_ids=[]),
+        runner=runner,
+        scheduler=build_scheduler(options, resources, fingerprint),
+        vocabulary=Vocabulary(tokenizer),
+        profile=Profile(model=name, vocab_size=VOCAB_SIZE, context=context, eos_token_ids=[]),
         fingerprint=fingerprint,
         kernels="scripted",
         exact=True,
     )
+
+
+def load(files, options):
+    script = json.loads(os.environ.get("SCRIPT", "{}"))
+    time.sleep(script.pop("load_s", 0))
+    tokenizer = Tokenizer.from_file(str(files.folder / "tokenizer.json"))
+    return scripted_model(tokenizer, options, files.name, **script)
 
 
 if __name__ == "__main__":

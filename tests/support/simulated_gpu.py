@@ -8,6 +8,7 @@ keeps the grids and arguments of its capture.
 from collections import Counter
 from functools import partial
 from itertools import zip_longest
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ _FORK = object()
 
 class SimulatedDevice:
     torch_device = torch.device("cpu")
+    name = "simulated"
     shared_bytes = 227 << 10
 
     def __init__(self):
@@ -59,6 +61,12 @@ class SimulatedDevice:
                 self.queue.pop(0)()
 
         return wait
+
+    def span(self):
+        self.calls["span"] += 1
+        ended = []
+        stop = partial(self.queue.append, partial(ended.append, 0.001))
+        return SimpleNamespace(stop=stop, seconds=lambda: ended[0] if ended else None)
 
     def capture(self, work):
         captured = self._queued_by(work)

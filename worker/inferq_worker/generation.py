@@ -1,64 +1,93 @@
-"""One job inside the engine: its sequence, its sampler and its transcript, kept in step."""
+"""One job inside the engine: a sequence and a sampler for each choice, and its transcript."""
 
 import math
+from dataclasses import dataclass
 
-from inferq.protocol import Event, FinishReason, Logprob, Metrics
-from inferq_worker.job import Identity, Job
+from inferq.protocol import Event, Logprob, Metrics, Token, Usage
+from inferq_worker.job import HistoryToken, Identity, Job
 from inferq_worker.output.text import Vocabulary
 from inferq_worker.output.transcript import Transcript
 from inferq_worker.sampling.sampler import Sampler
-from inferq_worker.scheduler.sequence import Chunk, Sequence
+from inferq_worker.scheduler.sequence import Origin, Sequence
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """One choice of a generation."""
+
+    generation: "Generation"
+    index: int
+    sequence: Sequence
+    sampler: Sampler
+
+    @property
+    def ended(self) -> bool:
+        return self.generation.transcript.choices[self.index].finish_reason is not None
+
+    def accept(self, token: int, logprob: Logprob | None, now: float) -> list[Token]:
+        generation = self.generation
+        if generation.first_token_at is None:
+            generation.first_token_at = now
+        self.sequence.receive(token)
+        self.sampler.observe(token)
+        return generation.transcript.append(self.index, token, logprob)
 
 
 class Generation:
     def __init__(self, job: Job, vocabulary: Vocabulary, identity: Identity) -> None:
-        record = job.record
+        record, options = job.record, job.record.options
+        origin = Origin(job.request_class, record.cache_salt, record.in_session, options.n)
         self.job = job
-        self.sequence = Sequence(record.prompt_token_ids, record.options.max_tokens)
-        self.sampler = Sampler(record)
+        self.branches = [
+            Branch(
+                self,
+                index,
+                Sequence(record.prompt_token_ids, options.max_tokens, origin),
+                Sampler(record, index),
+            )
+            for index in range(options.n)
+        ]
         self.transcript = Transcript(job, vocabulary)
         self.deadline = job.enqueued_at + (record.timeout_s or math.inf)
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
         self._identity = identity
-        self._started_at: float | None = None
-        self._first_token_at: float | None = None
-        self._prefill_tokens = 0
         if job.history is not None:
             self._replay(job.history)
 
-    def note_planned(self, chunk: Chunk, now: float) -> Event | None:
-        """Returns the `start` event the first time that the request reaches the model."""
-        if self._started_at is None:
-            self._started_at = now
-        if chunk.size > 1 or chunk.start < self.sequence.prompt_length:
-            self._prefill_tokens += chunk.size
-        return None if self.transcript.seq else self.transcript.start(self._identity)
+    def begin(self, now: float) -> list[Event]:
+        """The request reaches the model. Unless it did on another worker, that is its `start`."""
+        self.started_at = now
+        return [] if self.transcript.seq else [self.transcript.start(self._identity)]
 
-    def accept(self, token: int, logprob: Logprob | None, now: float) -> Event:
-        if self._first_token_at is None:
-            self._first_token_at = now
-        self.sequence.receive(token)
-        self.sampler.observe(token)
-        return self.transcript.append(token, logprob)
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=len(self.job.record.prompt_token_ids),
+            completion_tokens=sum(branch.sequence.output_length for branch in self.branches),
+            cached_tokens=self.branches[0].sequence.cached_tokens,
+        )
 
-    def finish(self, reason: FinishReason, now: float) -> list[Event]:
-        started, first = self._started_at or now, self._first_token_at
-        metrics = Metrics(
+    def metrics(self, now: float, cache_mode: str) -> Metrics:
+        started, first = self.started_at or now, self.first_token_at
+        sequences = [branch.sequence for branch in self.branches]
+        return Metrics(
             queue_ms=_ms(started - self.job.enqueued_at),
             ttft_ms=None if first is None else _ms(first - self.job.enqueued_at),
             prefill_ms=_ms((first or now) - started),
             decode_ms=_ms(now - (first or now)),
-            prefill_tokens=self._prefill_tokens,
-            preemptions=self.sequence.preemptions,
+            prefill_tokens=sum(sequence.prefill_tokens for sequence in sequences),
+            cache_mode=cache_mode,
+            cache_source=sequences[0].cache_source,
+            preemptions=sum(sequence.preemptions for sequence in sequences),
             attempts=self.job.attempts,
         )
-        return self.transcript.finish(reason, metrics)
 
-    def _replay(self, history: list[tuple[int, Logprob | None]]) -> None:
+    def _replay(self, history: list[HistoryToken]) -> None:
         self.transcript.start(self._identity)
-        for token, logprob in history:
-            self.sequence.tokens.append(token)
-            self.sampler.observe(token)
-            self.transcript.append(token, logprob)
+        for index, token, logprob in history:
+            self.branches[index].sequence.tokens.append(token)
+            self.branches[index].sampler.observe(token)
+            self.transcript.append(index, token, logprob)
 
 
 def _ms(seconds: float) -> float:

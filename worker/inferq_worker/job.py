@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from inferq.protocol import Error, Event, Logprob
+from inferq.protocol import NORMAL_CLASS, Error, Event, Logprob
 
 RECORD_VERSION = 1
+# Dividing by a lower temperature would overflow, and could only ever pick the best token.
+GREEDY_BELOW = 1e-5
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +25,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    n: int = 1
     top_logprobs: int | None = None
 
 
@@ -36,6 +39,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     timeout_s: float | None = None
     metadata_json: str | None = None
     traceparent: str | None = None
+    cache_salt: str = ""
+    in_session: bool = False
 
     @property
     def length(self) -> int:
@@ -51,6 +56,10 @@ class Identity(msgspec.Struct, frozen=True):
     fingerprint: str
 
 
+# The index of its choice, the token, and its logprob.
+HistoryToken = tuple[int, int, Logprob | None]
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     """One attempt at a request. Times are on the monotonic clock."""
@@ -62,7 +71,8 @@ class Job:
     attempts: int = 1
     cancelled: bool = False
     # The tokens of earlier attempts. `None` until one has sent the `start` event.
-    history: list[tuple[int, Logprob | None]] | None = None
+    history: list[HistoryToken] | None = None
+    request_class: str = NORMAL_CLASS
 
 
 Emission = tuple[Job, Event]

@@ -15,8 +15,7 @@ from inferq_worker.models.weights import Checkpoint, Weights
 from inferq_worker.output.text import Vocabulary
 from inferq_worker.runner.cache import bytes_per_token
 from inferq_worker.runner.model_runner import ModelRunner, is_out_of_memory
-from inferq_worker.scheduler.blocks import BlockPool
-from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.scheduling import Resources, build_scheduler
 from inferq_worker.settings import ModelOptions
 from inferq_worker.sizing import cache_blocks, context_length, step_limits
 
@@ -30,17 +29,17 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
     with ThreadPoolExecutor(1) as background:
         fingerprint = background.submit(files.fingerprint)
         try:
-            runner, scheduler = build_runner(shape, weights, device, options)
+            runner, resources = build_runner(shape, weights, device, options)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             raise InferqError(f"{files.name} does not fit in the device's free memory") from None
     context = context_length(options, shape.context)
-    cache_tokens = scheduler.pool.total * options.block_size
+    cache_tokens = resources.blocks * options.block_size
     eos = eos_token_ids(files, tokenizer)
     return LoadedModel(
         runner=runner,
-        scheduler=scheduler,
+        scheduler=build_scheduler(options, resources, fingerprint.result()),
         vocabulary=Vocabulary(tokenizer.backend_tokenizer),
         profile=Profile(
             model=files.name,
@@ -58,9 +57,9 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
 
 def build_runner(
     shape: Architecture, weights: Weights, device: Device, options: ModelOptions
-) -> tuple[ModelRunner, Scheduler]:
-    limits = step_limits(options, device.default_limits)
+) -> tuple[ModelRunner, Resources]:
     context, block_size = context_length(options, shape.context), options.block_size
+    limits = step_limits(options, device.default_limits, context)
     model = Decoder(shape, weights, device.kernels, context)
     sizes = (limits.max_batch_tokens, limits.max_batch_size, context, block_size)
     batches = [device.kernels.batch(*sizes) for _ in range(1 if options.always_mixed else 2)]
@@ -72,5 +71,5 @@ def build_runner(
         affordable=room.affordable // per_token,
         possible=room.possible // per_token,
     )
-    runner.allocate_cache(blocks * block_size)
-    return runner, Scheduler(limits, BlockPool(blocks, block_size))
+    memory = runner.allocate_cache(blocks)
+    return runner, Resources(limits, blocks, memory, device.kernels.family, shape.doubling_position)

@@ -1,12 +1,49 @@
-"""An engine in this process, with no Redis."""
+"""Driving an engine in this process, with no Redis."""
 
+import math
+import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from inferq.errors import error_from_event
 from inferq.protocol import Done, Error
-from inferq_worker.engine import Engine
-from inferq_worker.job import Emission, Identity, Job, Record
+from inferq_worker.engine import Engine, Tick
+from inferq_worker.job import Emission, Job, Record
 from inferq_worker.loaded import LoadedModel
+
+
+class Burst(NamedTuple):
+    last: Tick
+    ticks: int
+    completions: int
+    tokens: int
+    seconds: float
+
+
+def burst(
+    engine: Engine,
+    awaited: Job | None = None,
+    *,
+    ticks: float = math.inf,
+    completions: float = math.inf,
+    tokens: float = math.inf,
+    seconds: float = math.inf,
+) -> Burst:
+    """Ticks until one reaches a limit, or does anything other than make progress."""
+    roster, started = engine.roster, time.monotonic()
+    completions_before, tokens_before, count = roster.completions, roster.tokens, 0
+    while True:
+        result, count = engine.tick(awaited), count + 1
+        done = Burst(
+            result,
+            count,
+            roster.completions - completions_before,
+            roster.tokens - tokens_before,
+            time.monotonic() - started,
+        )
+        limits = zip(done[1:], (ticks, completions, tokens, seconds), strict=True)
+        if result is not Tick.PROGRESSED or any(reached >= limit for reached, limit in limits):
+            return done
 
 
 def generate(model: LoadedModel, records: Iterable[Record]) -> list[Done]:
@@ -20,11 +57,9 @@ def generate(model: LoadedModel, records: Iterable[Record]) -> list[Done]:
             if isinstance(event, Done):
                 results[job] = event
 
-    identity = Identity("local", model.profile.model, model.fingerprint)
-    engine = Engine(model.scheduler, model.runner, model.vocabulary, identity, collect)
+    engine = Engine(model, "local", collect)
     jobs = [Job(str(index), "", record) for index, record in enumerate(records)]
     for job in jobs:
         engine.pending.submit(job)
-    while engine.tick():
-        pass
+    burst(engine)
     return [results[job] for job in jobs]

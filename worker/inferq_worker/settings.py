@@ -1,14 +1,23 @@
 """The options of the commands that load a model."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, get_args
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from inferq.cli.options import Count, QueueOptions, about
+from inferq.errors import InferqError
+from inferq.protocol import CLASS_PATTERN
+from inferq_worker.scheduler.fairness import DEFAULT_WEIGHTS
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _KERNELS = "auto; avx512, avx2 or neon; triton, or cublas, which is not exact; or reference."
+_Policy = Literal["fifo", "latency_first", "balanced", "throughput_first", "deadline"]
+_CacheMode = Literal["disabled", "live", "snapshot", "both"]
+_Bytes = Annotated[int, Meta(ge=1)]
+_CLASSES = ",".join(f"{name}={weight:g}" for name, weight in DEFAULT_WEIGHTS.items())
 _Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
@@ -38,6 +47,38 @@ class ModelOptions(QueueOptions, kw_only=True):
         "/tmp/inferq-gpus"
     )
 
+    policy: Annotated[_Policy, about(f"{', '.join(get_args(_Policy))}.")] = "balanced"
+    target_gap_ms: Annotated[_Duration, about("The gap between tokens under deadline.")] = 100
+    chunked_prefill: Annotated[bool, about("Cut prompts into chunks. On by default.")] = True
+    adaptive_chunks: Annotated[bool, about("Divide the prefill budget among prompts.")] = False
+    cache_mode: Annotated[_CacheMode, about("disabled, live, snapshot or both.")] = "live"
+    snapshot_bytes: Annotated[_Bytes, about("Room for saved prefixes.")] = 256 << 20
+    snapshot_dir: Annotated[str | None, about("Keep them in this folder, not in memory.")] = None
+    preemption: Annotated[Literal["recompute", "swap"], about("recompute or swap.")] = "recompute"
+    swap_bytes: Annotated[_Bytes, about("Room for parked sequences.")] = 3 * 10**9
+    swap_dir: Annotated[str | None, about("Keep them in this folder, not in memory.")] = None
+
+    def __post_init__(self) -> None:
+        snapshots, swap = self.cache_mode in ("snapshot", "both"), self.preemption == "swap"
+        needs = {
+            "target_gap_ms": (self.policy == "deadline", "--policy deadline"),
+            "snapshot_bytes": (snapshots, "--cache-mode snapshot or both"),
+            "snapshot_dir": (snapshots, "--cache-mode snapshot or both"),
+            "swap_bytes": (swap, "--preemption swap"),
+            "swap_dir": (swap, "--preemption swap"),
+            "adaptive_chunks": (self.chunked_prefill, "--chunked-prefill"),
+            "max_prefill_tokens": (self.chunked_prefill, "--chunked-prefill"),
+        }
+        for name in given_model_options(self).keys() & needs:
+            if not needs[name][0]:
+                raise InferqError(f"--{name.replace('_', '-')} needs {needs[name][1]}")
+        if self.policy in ("latency_first", "deadline") and not self.chunked_prefill:
+            raise InferqError(f"--policy {self.policy} needs --chunked-prefill")
+        self.class_weights()
+
+    def class_weights(self) -> Mapping[str, float]:
+        return DEFAULT_WEIGHTS
+
 
 class WorkerOptions(ModelOptions, kw_only=True):
     lease: Annotated[_Lease, about("Seconds of silence before another worker takes over.")] = 10
@@ -47,10 +88,22 @@ class WorkerOptions(ModelOptions, kw_only=True):
     max_request_bytes: Annotated[Count, about("The size of the largest request.")] = 8 << 20
     log_level: Annotated[_LogLevel, about("debug, info, warning or error.")] = "info"
     log_format: Annotated[_LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
+    classes: Annotated[str, about("The classes to serve, with their weights.")] = _CLASSES
+    telemetry: Annotated[bool, about("Lanes, phases and metrics. On by default.")] = True
+
+    def class_weights(self) -> Mapping[str, float]:
+        weights = {}
+        for part in self.classes.split(","):
+            found = re.fullmatch(rf"\s*({CLASS_PATTERN})\s*=\s*(\d{{1,6}}(\.\d{{1,3}})?)\s*", part)
+            if not found or not float(found[2]) or found[1] in weights:
+                raise InferqError(
+                    f"--classes: {part!r} must be a new name and a weight above 0, as in {_CLASSES}"
+                )
+            weights[found[1]] = float(found[2])
+        return weights
 
 
 def given_model_options(options: ModelOptions) -> dict[str, object]:
-    """The options that say how to load a model, where they differ from their defaults."""
-    defaults = ModelOptions()
-    names = set(ModelOptions.__struct_fields__) - set(QueueOptions.__struct_fields__)
-    return {n: getattr(options, n) for n in names if getattr(options, n) != getattr(defaults, n)}
+    """The options that say how to run a model, where they differ from their defaults."""
+    own = (f for f in structs.fields(ModelOptions) if f.name not in QueueOptions.__struct_fields__)
+    return {f.name: value for f in own if (value := getattr(options, f.name)) != f.default}

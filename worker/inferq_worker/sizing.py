@@ -9,7 +9,7 @@ CPU_LIMITS = Limits(max_batch_size=32, max_batch_tokens=256, max_prefill_tokens=
 GPU_LIMITS = Limits(max_batch_size=256, max_batch_tokens=2048, max_prefill_tokens=1024)
 
 
-def step_limits(options: ModelOptions, defaults: Limits) -> Limits:
+def step_limits(options: ModelOptions, defaults: Limits, context: int) -> Limits:
     size, tokens, chunk = (
         options.max_batch_size,
         options.max_batch_tokens,
@@ -18,11 +18,21 @@ def step_limits(options: ModelOptions, defaults: Limits) -> Limits:
     for name, value in (("--max-batch-size", size), ("--max-prefill-tokens", chunk)):
         if tokens and value and value > tokens:
             raise InferqError(f"{name} {value} is more than --max-batch-tokens {tokens}")
+    if not options.chunked_prefill:
+        size = size or defaults.max_batch_size
+        if tokens and tokens < context + size:
+            raise InferqError(
+                f"with --no-chunked-prefill, --max-batch-tokens must hold a whole context beside "
+                f"a batch: {context + size}; or lower --max-model-len"
+            )
+        return Limits(size, tokens or context + size, context, chunked=False)
     tokens = tokens or max(defaults.max_batch_tokens, 2 * (size or 0), chunk or 0)
+    quarters = 3 if options.policy == "throughput_first" else 2
     return Limits(
         max_batch_size=size or min(defaults.max_batch_size, tokens),
         max_batch_tokens=tokens,
-        max_prefill_tokens=chunk or max(1, tokens // 2),
+        max_prefill_tokens=chunk or max(1, tokens * quarters // 4),
+        adaptive=options.adaptive_chunks,
     )
 
 

@@ -11,7 +11,7 @@ from inferq.cli.options import Command, QueueOptions, about, argument
 from inferq.cli.terminal import complain, printable
 from inferq.client import Client
 from inferq.errors import InferqError, NoWorkerError
-from inferq.protocol import Done, Token
+from inferq.protocol import NORMAL_CLASS, Done, Token
 
 _WORKER_WAIT_S = 3
 
@@ -23,6 +23,7 @@ class AskOptions(QueueOptions, kw_only=True):
     max_tokens: Annotated[int | None, about("The longest answer.")] = None
     temperature: Annotated[float | None, about("0 is greedy.")] = None
     seed: Annotated[int | None, about("Makes the answer repeatable.")] = None
+    request_class: Annotated[str, about("high, normal, low, or a named class.")] = NORMAL_CLASS
     json: Annotated[bool, about("Print each event as a line of JSON.")] = False
 
 
@@ -34,6 +35,7 @@ def ask(options: AskOptions) -> None:
             max_tokens=options.max_tokens,
             temperature=options.temperature,
             seed=options.seed,
+            request_class=options.request_class,
         )
         try:
             with closing(client.stream(ticket)) as events:

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 import msgspec
 import structlog
 
+from inferq.keys import class_of
 from inferq.protocol import DeadLetter, Token
 from inferq_worker.broker.inbox import Ability
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
@@ -48,7 +49,7 @@ class Admission:
     def _admit(self, claim: Claim, payload: bytes) -> None:
         if not self._ledger.holds(claim):
             return
-        prepared = self._prepare(claim.entry, payload)
+        prepared = self._prepare(claim.default_id, payload)
         verdict, *state = self._link.persist(
             "start a request",
             lambda: self._link.script(
@@ -96,13 +97,16 @@ class Admission:
         if record is None:
             log.info("answered by intake", request=claim.id)
             return self._outbox.end(claim, Ending(prepared.answer, claim.request_hash))
-        claim.prompt_tokens = len(record.prompt_token_ids)
+        claim.prompt_tokens, claim.choices = len(record.prompt_token_ids), record.options.n
         waited_s = max(0, now_ms - int(claim.entry.partition("-")[0])) / 1000
         job = Job(claim.id, claim.request_hash, record, time.monotonic() - waited_s, attempts)
-        job.cancelled = bool(cancelled)
+        job.cancelled, job.request_class = bool(cancelled), class_of(claim.stream)
         if stored_events:
             tokens = [_decode_token(event) for event in stored_events[1:]]
-            job.history = [(t.token_ids[0], t.logprobs[0] if t.logprobs else None) for t in tokens]
+            job.history = [
+                (t.index or 0, t.token_ids[0], t.logprobs[0] if t.logprobs else None)
+                for t in tokens
+            ]
             log.info("taking over", request=claim.id, tokens=len(tokens), attempts=attempts)
         if refusal := self._obstacle(claim, job, stored_fingerprint.decode()):
             seq = 1 if claim.blocking else claim.inherited + 1

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from inferq.keys import class_of
+from inferq.protocol import NORMAL_CLASS
 from inferq_worker.job import Job, Record
 from inferq_worker.scheduler.pending import PendingQueue
 
@@ -30,8 +32,9 @@ class Claim:
     deliveries: int = 1
     suspect: bool = False
     poison: bool = False
-    # The prompt's length, guessed from the payload's until intake has read it.
+    # Guessed from the payload until intake has read it.
     prompt_tokens: int = 0
+    choices: int = 1
 
     id: str = ""
     request_hash: str = ""
@@ -44,6 +47,12 @@ class Claim:
     inherited: int = 0
     sent: int = 0
     ending: Ending | None = None
+
+    @property
+    def default_id(self) -> str:
+        """Entry ids repeat across streams."""
+        request_class = class_of(self.stream)
+        return self.entry if request_class == NORMAL_CLASS else f"{request_class}:{self.entry}"
 
     @property
     def unstarted(self) -> bool:

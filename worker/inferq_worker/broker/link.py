@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any, TypeVar
 
@@ -13,12 +13,9 @@ import structlog
 
 from inferq.connection import REDIS_ERRORS, Backoff, Endpoint, may_pass
 from inferq.errors import InferqError
-from inferq.keys import Keys
+from inferq.keys import Keys, stream_of
 
 log = structlog.get_logger()
-
-# The request streams that a worker reads, less the key prefix.
-STREAMS = ("requests",)
 
 _T = TypeVar("_T")
 
@@ -26,9 +23,11 @@ _T = TypeVar("_T")
 class Link:
     """Shared by the broker's threads."""
 
-    def __init__(self, url: str, queue: str, worker: str) -> None:
+    def __init__(self, url: str, queue: str, worker: str, classes: Iterable[str]) -> None:
         self.keys = Keys(queue)
         self.worker = worker
+        # The request streams that this worker reads, less the key prefix.
+        self.streams = [stream_of(name) for name in classes]
         self._endpoint = Endpoint(url)
         try:
             self.redis: Any = self._endpoint.connect()
@@ -38,7 +37,7 @@ class Link:
             raise self._endpoint.failure(error) from None
 
     def create_groups(self) -> None:
-        self.script("join", streams=STREAMS)
+        self.script("join", streams=self.streams)
 
     def script(self, name: str, **arguments: object) -> Any:
         source, digest = _script(name)

@@ -100,7 +100,9 @@ class Outbox:
 
     def _part(self, claim: Claim, share: int) -> "_Part":
         ending, sent = claim.ending, claim.sent
-        events = claim.events[sent : sent + share]
+        # An interruption lets choices out of turn, so those events must not land without the last.
+        whole = ending and claim.choices > 1
+        events = claim.events[sent : None if whole else sent + share]
         if sent + len(events) < len(claim.events):
             ending = None
             self._wake.set()

@@ -36,6 +36,14 @@ local function pending(stream, ...)
   error(reply)
 end
 
+local function payload_of(entry)
+  local payload, fields = '', entry[2]
+  for i = 1, #fields, 2 do
+    if fields[i] == 'json' then payload = fields[i + 1] end
+  end
+  return payload
+end
+
 local function remove_entry(stream, entry)
   redis.call('XACK', prefix .. stream, GROUP, entry)
   redis.call('XDEL', prefix .. stream, entry)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from inferq.protocol import WorkerStatus
-from inferq_worker.broker.link import STREAMS, Link
+from inferq_worker.broker.link import Link
 
 _BEAT_EVERY_S = 0.5
 _SWEEP_EVERY_BEATS = 20
@@ -43,5 +43,9 @@ class Presence:
                 status = msgspec.json.encode(fields).decode()
             sweep = status is None or next(self._beats) % _SWEEP_EVERY_BEATS == 0
             self._link.script(
-                "heartbeat", status=status, lease_ms=self._lease_ms, streams=STREAMS, sweep=sweep
+                "heartbeat",
+                status=status,
+                lease_ms=self._lease_ms,
+                streams=self._link.streams,
+                sweep=sweep,
             )

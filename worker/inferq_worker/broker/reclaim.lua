@@ -85,11 +85,7 @@ local function consider(stream, entry, owner, idle, deliveries)
   end
   redis.call('HSET', key, 'strikes', strikes, 'mark', run.events, 'attempts', (tonumber(attempts) or 1) + died)
   redis.call('PEXPIRE', key, ABANDONED_MS)
-  local payload = ''
-  for i = 1, #claimed[2], 2 do
-    if claimed[2][i] == 'json' then payload = claimed[2][i + 1] end
-  end
-  taken[#taken + 1] = {stream, entry, deliveries + 1, payload, verdict}
+  taken[#taken + 1] = {stream, entry, deliveries + 1, payload_of(claimed), verdict}
   return verdict == 'alone' or #taken >= args.most
 end
 

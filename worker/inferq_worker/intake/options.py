@@ -5,7 +5,7 @@ from typing import Any
 
 from inferq.protocol import Request
 from inferq_worker.intake.profile import Profile
-from inferq_worker.job import Options, RefusalError
+from inferq_worker.job import GREEDY_BELOW, Options, RefusalError
 
 _RANDOM_SEED = -1
 
@@ -29,6 +29,8 @@ def resolve_options(request: Request, profile: Profile, prompt_tokens: int, orig
     max_tokens = request.max_tokens or default_max
     if (request.min_tokens or 0) > max_tokens:
         raise RefusalError("min_tokens", f"is more than max_tokens ({max_tokens})")
+    if (request.n or 1) > 1 and setting("temperature", 1.0) < GREEDY_BELOW:
+        raise RefusalError("n", "greedy choices would all be the same; raise the temperature")
     stop = setting("stop", ())
     eos = [] if request.ignore_eos else profile.eos_token_ids
     return Options(
@@ -42,6 +44,7 @@ def resolve_options(request: Request, profile: Profile, prompt_tokens: int, orig
         min_p=setting("min_p", 0.0),
         repetition_penalty=setting("repetition_penalty", 1.0),
         seed=_seed(request.seed, origin),
+        n=request.n or 1,
         top_logprobs=_top_logprobs(request),
     )
 

@@ -29,14 +29,13 @@ _LISTS = {"stop", "stop_token_ids"}
 # Names that the protocol reserves, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("input", "query", "documents", "webhook", "regex", "choice", "grammar"), ()),
-    **dict.fromkeys(("enable_thinking", "thinking_budget", "session", "cache_salt"), ()),
+    **dict.fromkeys(("enable_thinking", "thinking_budget"), ()),
     **dict.fromkeys(("pooling", "normalize", "truncate", "encoding_format"), ()),
     **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ()),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "lz_penalty"), (0,)),
     **dict.fromkeys(("dry_multiplier", "top_n_sigma", "repetition_penalty_window"), (0,)),
     **dict.fromkeys(("adaptive_sampling", "repetition_detection", "speculate"), (False,)),
     **dict.fromkeys(("logit_bias", "tools"), ([], {})),
-    "n": (1,),
     "adapter": ("base",),
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),

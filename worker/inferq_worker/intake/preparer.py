@@ -59,6 +59,8 @@ class Preparer:
             timeout_s=request.timeout_s or self._rules.timeout_s,
             metadata_json=metadata,
             traceparent=request.traceparent,
+            cache_salt=request.cache_salt or "",
+            in_session=bool(request.session),
         )
 
     def _render(self, request: Request, label: Prepared, metadata: str | None) -> Done:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
 from inferq_worker.sampling.draws import Drawn, Draws
+from inferq_worker.telemetry.spans import HostSpan, Span
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,18 @@ class Kernels(ABC):
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
+
+    @property
+    def family(self) -> str:
+        """Back ends of one family lay the cache out alike, and put the same bits in it."""
+        return self.name
+
+    def span(self) -> Span:
+        return HostSpan()
+
+    def wait(self) -> None:
+        """Until the work that is queued has run."""
+        self.check_device()
 
     def check_device(self) -> None:
         """Raises `RuntimeError` if an error has made the device unusable."""

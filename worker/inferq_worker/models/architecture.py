@@ -62,6 +62,13 @@ class Architecture:
                 return max(positions, int(original * (self._rope.get("factor") or 1)))
         return positions
 
+    @property
+    def doubling_position(self) -> float:
+        """Where a token's attention takes as much arithmetic as its linear layers."""
+        queries = self.heads * self.head_dim
+        columns = 2 * queries + 2 * self.kv_heads * self.head_dim + 3 * self.mlp_size
+        return self.hidden_size * columns / (2 * queries)
+
     def window(self, layer: int) -> int:
         config = self._config
         if config.model_type == "llama":

@@ -1,22 +1,25 @@
-"""A request's events. Their content depends on the record and the tokens alone."""
+"""A request's events. Their content and order depend on the record and the tokens alone."""
+
+from collections import deque
 
 from inferq.protocol import Done, Error, Event, FinishReason, Logprob, Metrics, Start, Token, Usage
 from inferq_worker.job import Identity, Job, RefusalError, verbatim
-from inferq_worker.output.stops import StopStrings
-from inferq_worker.output.text import TextStream, Vocabulary
+from inferq_worker.output.choice import ChoiceText
+from inferq_worker.output.text import Vocabulary
 
 
 class Transcript:
+    """Tokens go out by position and then by index, so a choice that is ahead waits its turn."""
+
     def __init__(self, job: Job, vocabulary: Vocabulary) -> None:
         self._job = job
-        self._options = job.record.options
-        self._text = TextStream(vocabulary, job.record.prompt_token_ids)
-        self._stops = StopStrings(self._options.stop)
-        self._pieces: list[str] = []
-        self._logprobs: list[Logprob] = []
-        self.tokens: list[int] = []
+        count = job.record.options.n
+        self.choices = [ChoiceText(job.record, vocabulary) for _ in range(count)]
+        self._several = count > 1
+        self._unsent: list[deque[Token]] = [deque() for _ in range(count)]
+        self._turns = deque(range(count))
+        self._interruption: FinishReason | None = None
         self.seq = 0
-        self.finish_reason: FinishReason | None = None
 
     def start(self, identity: Identity) -> Start:
         self.seq += 1
@@ -26,71 +29,70 @@ class Transcript:
             worker=identity.worker,
             model=identity.model,
             fingerprint=identity.fingerprint,
-            seed=self._options.seed,
+            seed=self._job.record.options.seed,
             request_hash=self._job.request_hash,
         )
 
-    def append(self, token: int, logprob: Logprob | None) -> Token:
-        self.tokens.append(token)
-        if logprob:
-            self._logprobs.append(logprob)
-        text = ""
-        if token in self._options.stop_token_ids:
-            self.finish_reason = "stop"
-        else:
-            text = self._screen(self._text.push(token))
-        if not self.finish_reason and len(self.tokens) == self._options.max_tokens:
-            self.finish_reason = "length"
-        if self.finish_reason:
-            text += self._held_text()
-        return self._token_event(text, [token], [logprob] if logprob else None)
+    def append(self, index: int, token: int, logprob: Logprob | None) -> list[Token]:
+        text = self.choices[index].append(token, logprob)
+        event = self._token(index, text, [token], [logprob] if logprob else None)
+        if self._several:
+            self._unsent[index].append(event)
+            return self._take_turns()
+        event.seq = self.seq = self.seq + 1
+        return [event]
 
-    def finish(self, reason: FinishReason, metrics: Metrics) -> list[Event]:
-        """The last event, after one for any text that an interruption found held back."""
-        held = self._held_text()
-        events: list[Event] = [self._token_event(held, [], None)] if held else []
-        record = self._job.record
-        done = Done(
+    def interrupt(self, reason: FinishReason) -> list[Token]:
+        """Ends every choice, and lets out all that was waiting or held back."""
+        self._interruption = reason
+        for index, choice in enumerate(self.choices):
+            if held := choice.interrupt(reason):
+                self._unsent[index].append(self._token(index, held, [], None))
+        return self._take_turns()
+
+    def done(self, usage: Usage, metrics: Metrics | None) -> Event:
+        results = [choice.result(index) for index, choice in enumerate(self.choices)]
+        return Done(
             id=self._job.id,
             seq=self.seq + 1,
-            finish_reason=reason,
-            text="".join(self._pieces),
-            token_ids=self.tokens,
-            logprobs=None if self._options.top_logprobs is None else self._logprobs,
-            usage=Usage(
-                prompt_tokens=len(record.prompt_token_ids), completion_tokens=len(self.tokens)
-            ),
+            finish_reason=self._interruption or results[0].finish_reason,
+            text=results[0].text,
+            token_ids=results[0].token_ids,
+            logprobs=results[0].logprobs,
+            choices=results if self._several else None,
+            usage=usage,
             metrics=metrics,
-            metadata=verbatim(record.metadata_json),
+            metadata=verbatim(self._job.record.metadata_json),
             request_hash=self._job.request_hash,
         )
-        return [*events, done]
 
     def fail(self, refusal: RefusalError) -> Error:
         job = self._job
         return refusal.event(job.id, job.request_hash, self.seq + 1, job.record.metadata_json)
 
-    def _screen(self, text: str) -> str:
-        if len(self.tokens) <= self._options.min_tokens:
-            return text
-        text = self._stops.push(text)
-        if self._stops.matched:
-            self.finish_reason = "stop"
-        return text
+    def _take_turns(self) -> list[Token]:
+        events = []
+        while self._turns:
+            index = self._turns[0]
+            if self._unsent[index]:
+                events.append(self._unsent[index].popleft())
+                events[-1].seq = self.seq = self.seq + 1
+                self._turns.rotate(-1)
+            elif self.choices[index].finish_reason:
+                self._turns.popleft()
+            else:
+                break
+        return events
 
-    def _held_text(self) -> str:
-        if self._stops.matched:
-            return ""
-        return self._screen(self._text.flush()) + self._stops.flush()
-
-    def _token_event(self, text: str, tokens: list[int], logprobs: list[Logprob] | None) -> Token:
-        self.seq += 1
-        self._pieces.append(text)
+    def _token(
+        self, index: int, text: str, tokens: list[int], logprobs: list[Logprob] | None
+    ) -> Token:
         return Token(
             id=self._job.id,
-            seq=self.seq,
+            seq=0,
             text=text,
             token_ids=tokens,
             part="content",
             logprobs=logprobs,
+            index=index if self._several else None,
         )

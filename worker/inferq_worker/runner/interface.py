@@ -7,6 +7,7 @@ from inferq.errors import InferqError
 from inferq.protocol import Logprob
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Step
+from inferq_worker.telemetry.spans import Span
 
 # Waits for a step's tokens, one for each chunk that samples.
 Collect = Callable[[], list[tuple[int, Logprob | None]]]
@@ -24,8 +25,12 @@ class Runner(Protocol):
     # Whether `forward` and `sample` return while the device still works.
     overlaps: bool
 
-    def forward(self, step: Step) -> None:
-        """Runs the model. The step may use tokens of the one before, not yet collected."""
+    def build(self, step: Step) -> None:
+        """Prepares the inputs. The step may use tokens of the one before, not yet collected."""
+
+    def forward(self) -> None: ...
+
+    def span(self) -> Span: ...
 
     def sample(self, samplers: list[Sampler]) -> Collect:
         """Draws from the logits of the last `forward`."""

@@ -12,12 +12,13 @@ from inferq_worker.job import Options, Record
 from inferq_worker.kernels.batch import Batch, Extent
 from inferq_worker.kernels.interface import LayerCache
 from inferq_worker.models.decoder import Decoder
-from inferq_worker.runner.cache import allocate_cache
+from inferq_worker.runner.cache import KvMemory
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.runner.interface import Collect, DeviceLostError, StepTooLargeError
 from inferq_worker.sampling.draws import Draws, read_logprob
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
+from inferq_worker.telemetry.spans import Span
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -33,14 +34,10 @@ class _Lane:
         self.batch = batch
         self._kernels = model.kernels
         self._forward, self.logits = model.bind(batch)
-        self._recorded: Callable[[], None]
+        self.run: Callable[[], None]
 
     def record(self, caches: list[LayerCache], graphs: bool) -> None:
-        self._recorded = self._kernels.record(self.batch, partial(self._forward, caches), graphs)
-
-    def run(self, chunks: Step, drawing: list[Sequence]) -> None:
-        fill_batch(self.batch, chunks, drawing)
-        self._recorded()
+        self.run = self._kernels.record(self.batch, partial(self._forward, caches), graphs)
 
 
 class ModelRunner:
@@ -53,35 +50,45 @@ class ModelRunner:
         self._lanes = [_Lane(model, batch) for batch in batches]
         # The sequences of the last step's draws, in order.
         self._drawing: list[Sequence] = []
+        # How many of the step's chunks the first lane has, if the second has the rest.
+        self._split_at = 0
 
     def profile(self) -> None:
         """Runs the largest step on a cache of one block, so that all other memory is taken."""
         batch = self._lanes[0].batch
-        self._attach(batch.block_size, graphs=False)
+        self._attach(1, graphs=False)
         tokens, sequences = batch.capacity[Extent.TOKENS], batch.capacity[Extent.SAMPLES]
         size = min(tokens // sequences, batch.max_context)
         sequence = Sequence([0] * size, 1)
         sequence.blocks = array("i", [0] * -(-size // batch.block_size))
-        self.forward([Chunk(sequence, 0, size, True)] * sequences)
+        self.build([Chunk(sequence, 0, size, True)] * sequences)
+        self.forward()
         sampler = Sampler(Record(prompt_token_ids=[0], options=Options(max_tokens=1)))
         self.sample([sampler] * sequences)()
 
-    def allocate_cache(self, tokens: int) -> None:
-        self._attach(tokens, graphs=True)
+    def allocate_cache(self, blocks: int) -> KvMemory:
+        return self._attach(blocks, graphs=True)
 
-    def forward(self, step: Step) -> None:
+    def build(self, step: Step) -> None:
         awaited, self._drawing = self._drawing, [chunk.sequence for chunk in step if chunk.samples]
-        main, side = self._lanes[0], self._lanes[-1]
         decoding = next((i for i, c in enumerate(step) if c.size > 1 or not c.samples), len(step))
+        self._split_at = decoding if len(self._lanes) > 1 and decoding < len(step) else 0
+        parts = [step[:decoding], step[decoding:]] if self._split_at else [step]
+        for lane, chunks in zip(self._lanes, parts, strict=False):
+            fill_batch(lane.batch, chunks, awaited)
+
+    def forward(self) -> None:
+        main, side = self._lanes[0], self._lanes[-1]
         with self._classified_errors():
-            if side is main or decoding in (0, len(step)):
-                return main.run(step, awaited)
-            self._kernels.side_by_side(
-                partial(main.run, step[:decoding], awaited),
-                partial(side.run, step[decoding:], awaited),
-            )
-            self._kernels.copy(main.logits.data[decoding : len(self._drawing)], side.logits.used)
-        return None
+            if self._split_at:
+                self._kernels.side_by_side(main.run, side.run)
+                logits = main.logits.data[self._split_at : len(self._drawing)]
+                self._kernels.copy(logits, side.logits.used)
+            else:
+                main.run()
+
+    def span(self) -> Span:
+        return self._kernels.span()
 
     def sample(self, samplers: list[Sampler]) -> Collect:
         if not samplers:
@@ -106,11 +113,12 @@ class ModelRunner:
     def progress(self) -> int:
         return self._kernels.progress()
 
-    def _attach(self, tokens: int, graphs: bool) -> None:
-        caches = allocate_cache(self._model, tokens)
+    def _attach(self, blocks: int, graphs: bool) -> KvMemory:
+        memory = KvMemory(self._model, blocks, self._lanes[0].batch.block_size)
         for lane in self._lanes:
             # The prefill lane never has a step that only decodes, so it has no use for graphs.
-            lane.record(caches, graphs and lane is self._lanes[0])
+            lane.record(memory.layers, graphs and lane is self._lanes[0])
+        return memory
 
     @contextmanager
     def _classified_errors(self) -> Iterator[None]:

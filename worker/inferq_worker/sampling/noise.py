@@ -1,4 +1,4 @@
-"""Sampling noise as a pure function of the seed, the output position and the token id.
+"""Sampling noise as a pure function of the seed, the choice, the position and the token id.
 
 A token is drawn by adding Gumbel noise to each score and taking the largest. No generator has a
 state to advance, so a draw is the same in any batch, on any worker, however often it is repeated.
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 _MASK = 2**64 - 1
 
 
-def noise_key(seed: int) -> int:
-    """SplitMix64, so that neighbouring seeds give unrelated keys."""
-    x = (seed + 0x9E3779B97F4A7C15) & _MASK
+def noise_key(seed: int, index: int = 0) -> int:
+    """Output `index` of SplitMix64, so that neighbouring seeds and choices get unrelated keys."""
+    x = (seed + (index + 1) * 0x9E3779B97F4A7C15) & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return x ^ x >> 31

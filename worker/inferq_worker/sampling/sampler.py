@@ -1,29 +1,26 @@
 """One sequence's sampling state: a function of its record and its tokens."""
 
-from inferq_worker.job import Record
+from inferq_worker.job import GREEDY_BELOW, Record
 from inferq_worker.sampling.draws import FIXED_PART, MOVING_PART, NO_LOGPROBS, Draws
 from inferq_worker.sampling.noise import noise_key
 from inferq_worker.sampling.repetition import SeenTokens
 
-# Dividing by less would overflow, and could only ever pick the best token.
-_GREEDY_BELOW = 1e-5
-
 
 class Sampler:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, index: int = 0) -> None:
         self._options = options = record.options
         self.top_logprobs = options.top_logprobs
         self._position = 0
         penalised = options.repetition_penalty != 1
         self._seen = SeenTokens(record.prompt_token_ids) if penalised else None
         self._fixed = FIXED_PART.pack(
-            options.temperature if options.temperature >= _GREEDY_BELOW else 0,
+            options.temperature if options.temperature >= GREEDY_BELOW else 0,
             options.top_p,
             options.min_p,
             options.repetition_penalty,
             options.top_k,
             NO_LOGPROBS if options.top_logprobs is None else options.top_logprobs,
-            noise_key(options.seed),
+            noise_key(options.seed, index),
         )
 
     def observe(self, token: int) -> None:

@@ -1,11 +1,16 @@
-"""Admission, preemption and the plan of each step."""
+"""The plan of each step."""
 
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import replace
 
 from inferq_worker.scheduler.blocks import BlockPool
-from inferq_worker.scheduler.policy import OVERFLOW, Limits, Policy, balanced
+from inferq_worker.scheduler.fairness import Fairness
+from inferq_worker.scheduler.pace import Pace
+from inferq_worker.scheduler.policy import Demand, Limits, Policy, balanced
+from inferq_worker.scheduler.residence import Residence, Swap
+from inferq_worker.scheduler.reuse import PrefixCache
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
 
 # Memory that another process took may have come back by then.
@@ -13,47 +18,64 @@ _STEPS_TO_RECOVER = 1000
 
 
 class Scheduler:
-    """A running sequence has blocks for all its known tokens. A waiting one has none."""
-
-    def __init__(self, limits: Limits, pool: BlockPool, policy: Policy = balanced) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        *,
+        policy: Policy = balanced,
+        pace: Pace | None = None,
+        cache: PrefixCache | None = None,
+        fairness: Fairness | None = None,
+        swap: Swap | None = None,
+    ) -> None:
         self.limits = limits
         self.pool = pool
+        self.pace = pace or Pace()
+        self.cache = cache or PrefixCache(pool)
+        self.fairness = fairness or Fairness()
+        self.residence = Residence(limits.max_batch_size, pool, self.cache, self.fairness, swap)
         self._policy = policy
-        self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}
-        # Whether a sequence is kept waiting by a lack of blocks.
-        self.short_of_blocks = False
+        self._arrivals = itertools.count()
+        self._step_number = 0
         self._suspects: deque[Sequence] = deque()
-        self._step_limits = limits
-        self._steps_since_shrinking = 0
+        self._shrunk, self._shrunk_until = limits, 0
+
+    @property
+    def running(self) -> list[Sequence]:
+        return list(self.residence.running)
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        """Parked sequences too, the class that is owed most first."""
+        lines = (list(self.residence.waiting[name]) for name in self.fairness.appetite.order)
+        return [sequence for line in lines for sequence in line]
 
     def add(self, sequence: Sequence) -> None:
-        """One that has output already was interrupted elsewhere, and goes first."""
-        (self.waiting.appendleft if sequence.output_length else self.waiting.append)(sequence)
+        sequence.arrival = next(self._arrivals)
+        self.residence.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            del self.running[sequence]
-            self.pool.release(sequence)
-        else:
-            self.waiting.remove(sequence)
-            self.short_of_blocks &= bool(self.waiting)
+        self.residence.remove(sequence)
 
     def plan(self) -> Step:
         """The next step, counted as computed from here on."""
-        self._make_room()
-        self._admit()
-        decoding: list[Sequence] = []
-        prefilling: list[Sequence] = []
-        for sequence in self._next_suspect() or self._in_turn():
-            if gap := sequence.gap:
-                (decoding if gap == 1 else prefilling).append(sequence)
-        step = []
-        for sequence, size in self._policy(decoding, prefilling, self._current_limits()):
+        self._step_number = number = self._step_number + 1
+        self.fairness.review()
+        self.residence.keep_up()
+        self.residence.admit(number)
+        step, tokens = [], Counter[str]()
+        for sequence, size in self._policy(self._demand()):
             samples = size == sequence.gap
-            step.append(Chunk(sequence, sequence.computed, size, samples))
+            step.append(chunk := Chunk(sequence, sequence.computed, size, samples))
+            if not chunk.decodes:
+                sequence.prefill_tokens += size
             sequence.computed += size
             sequence.awaited += samples
+            sequence.served_at = number
+            tokens[sequence.origin.request_class] += size
+        for request_class, count in tokens.items():
+            self.fairness.charge(request_class, count)
         return step
 
     def undo(self, step: Step) -> None:
@@ -61,6 +83,7 @@ class Scheduler:
         for chunk in step:
             chunk.sequence.computed = min(chunk.sequence.computed, chunk.start)
             chunk.sequence.awaited -= chunk.samples
+            chunk.sequence.prefill_tokens -= 0 if chunk.decodes else chunk.size
 
     def isolate(self, step: Step) -> None:
         """Gives each sequence of a failed step a step of its own."""
@@ -69,8 +92,8 @@ class Scheduler:
     def shrink(self, step: Step) -> int:
         """Halves the budget after a step that did not fit, and returns it. 0: it cannot shrink."""
         if tokens := sum(chunk.size for chunk in step) // 2:
-            self._step_limits = replace(self.limits, max_batch_tokens=tokens)
-            self._steps_since_shrinking = 0
+            self._shrunk = replace(self.limits, max_batch_tokens=tokens, chunked=True)
+            self._shrunk_until = self._step_number + _STEPS_TO_RECOVER
         return tokens
 
     def describe(self) -> str:
@@ -79,14 +102,24 @@ class Scheduler:
             f"{self.pool.total} blocks of {self.pool.block_size} free, {self.limits}"
         )
 
-    def _current_limits(self) -> Limits:
-        self._steps_since_shrinking += 1
-        if self._steps_since_shrinking > _STEPS_TO_RECOVER:
-            self._step_limits = self.limits
-        return self._step_limits
+    def _demand(self) -> Demand:
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in self._next_suspect() or self._in_turn():
+            if gap := sequence.gap:
+                (decoding if gap == 1 else prefilling).append(sequence)
+        self.fairness.wanting = {name for name, line in self.residence.waiting.items() if line}
+        self.fairness.wanting.update(sequence.origin.request_class for sequence in prefilling)
+        rank = self.fairness.rank
+        prefilling.sort(
+            key=lambda sequence: (rank[sequence.origin.request_class], sequence.arrival)
+        )
+        limits = self._shrunk if self._step_number <= self._shrunk_until else self.limits
+        leaders = self.cache.leaders(prefilling)
+        return Demand(decoding, leaders, rank, limits, self.pace, self._step_number)
 
     def _in_turn(self) -> Iterable[Sequence]:
-        running, places = self.running, self.limits.max_batch_size
+        running, places = self.residence.running, self.limits.max_batch_size
         if len(running) <= places:
             return running
         turn = [sequence for sequence in running if sequence.gap][:places]
@@ -97,33 +130,6 @@ class Scheduler:
     def _next_suspect(self) -> list[Sequence]:
         while self._suspects:
             sequence = self._suspects.popleft()
-            if sequence in self.running and sequence.gap:
+            if sequence in self.residence.running and sequence.gap:
                 return [sequence]
         return []
-
-    def _make_room(self) -> None:
-        for sequence in [s for s in self.running if self.pool.missing(s) and s.gap]:
-            while sequence in self.running and self.pool.missing(sequence) > self.pool.free:
-                # The least work is lost, and the sequence furthest along always goes on.
-                self._park(min(reversed(self.running), key=lambda other: other.output_length))
-            if sequence in self.running:
-                self.pool.grow(sequence)
-
-    def _park(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        sequence.preemptions += 1
-        self.waiting.appendleft(sequence)
-
-    def _admit(self) -> None:
-        self.short_of_blocks = False
-        while self.waiting:
-            sequence = self.waiting[0]
-            interrupted = sequence.output_length and not sequence.preemptions
-            if len(self.running) >= self.limits.max_batch_size * (OVERFLOW if interrupted else 1):
-                return
-            # A spare block for each running sequence, or the newcomer would be parked at once.
-            if self.pool.missing(sequence) + len(self.running) > self.pool.free:
-                self.short_of_blocks = True
-                return
-            self.running[self.waiting.popleft()] = None
-            self.pool.grow(sequence)

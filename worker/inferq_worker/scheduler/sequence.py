@@ -2,23 +2,51 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from inferq.protocol import NORMAL_CLASS
+
+CacheSource = Literal["none", "live", "snapshot"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """What the scheduler knows of a request. Its choices share one."""
+
+    request_class: str = NORMAL_CLASS
+    salt: str = ""
+    in_session: bool = False
+    choices: int = 1
+
+
+_PLAIN = Origin()
 
 
 class Sequence:
     """Tokens known and tokens computed. Prefill, decoding and recomputing all close that gap."""
 
     __slots__ = (
+        "arrival",
         "awaited",
         "blocks",
+        "cache_source",
+        "cached_tokens",
         "computed",
+        "immune_until",
+        "keys",
         "max_length",
+        "origin",
         "preemptions",
+        "prefill_tokens",
         "prompt_length",
+        "published",
+        "served_at",
         "tokens",
     )
 
-    def __init__(self, prompt: Iterable[int], max_tokens: int) -> None:
+    def __init__(self, prompt: Iterable[int], max_tokens: int, origin: Origin = _PLAIN) -> None:
+        self.origin = origin
         self.tokens = array("i", prompt)
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + max_tokens
@@ -26,7 +54,19 @@ class Sequence:
         # Tokens that a planned step will draw. The device has them before the host does.
         self.awaited = 0
         self.blocks = array("i")
+
+        self.arrival = 0
+        # The number of the last step that it had a part in, or of its admission.
+        self.served_at = 0
+        self.prefill_tokens = 0
         self.preemptions = 0
+        self.immune_until = 0
+
+        # A cache key for each full block, and how many of those blocks others can find.
+        self.keys: list[bytes] = []
+        self.published = 0
+        self.cached_tokens = 0
+        self.cache_source: CacheSource = "none"
 
     @property
     def known(self) -> int:
@@ -42,6 +82,15 @@ class Sequence:
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def immune(self) -> bool:
+        return len(self.tokens) < self.immune_until
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it came from another worker. Only until it is admitted."""
+        return self.output_length > 0 and not self.preemptions
+
     def receive(self, token: int) -> None:
         self.tokens.append(token)
         self.awaited -= 1
@@ -52,6 +101,10 @@ class Chunk(NamedTuple):
     start: int
     size: int
     samples: bool
+
+    @property
+    def decodes(self) -> bool:
+        return self.size == 1 and self.samples and self.start >= self.sequence.prompt_length
 
 
 Step = list[Chunk]

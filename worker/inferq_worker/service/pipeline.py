@@ -4,21 +4,21 @@ from collections.abc import Callable
 
 from inferq.protocol import WorkerStatus
 from inferq_worker.broker.admission import Admission
-from inferq_worker.broker.inbox import Ability, Capacity, Inbox
+from inferq_worker.broker.gauge import Gauge
+from inferq_worker.broker.inbox import Ability, Inbox
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
-from inferq_worker.broker.link import STREAMS, Link
+from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Outbox
 from inferq_worker.engine import Engine
 from inferq_worker.intake.preparer import TASKS
 from inferq_worker.intake.process import IntakeProcess
-from inferq_worker.job import Emission, Identity
+from inferq_worker.job import Emission
 from inferq_worker.loaded import LoadedModel
 from inferq_worker.service.threads import VitalThreads
 from inferq_worker.service.watchdog import Watchdog
 from inferq_worker.settings import WorkerOptions
 
 _LARGE_REQUEST_BYTES = 16 << 10
-_SOON_STEPS = 32
 
 
 class Pipeline:
@@ -32,17 +32,17 @@ class Pipeline:
     ) -> None:
         self._model = model
         self._options = options
-        self._accepting = accepting
-        identity = Identity(link.worker, model.profile.model, model.fingerprint)
+        self._streams = link.streams
         ability = Ability(model.fingerprint, model.profile.context)
-        self.engine = Engine(model.scheduler, model.runner, model.vocabulary, identity, self._emit)
+        self.engine = Engine(model, link.worker, self._emit, options.telemetry)
         self.watchdog = Watchdog(self.engine, options.lease)
         self.ledger = Ledger(self.engine.pending)
         self.outbox = Outbox(link, self.ledger, options.retention, self.watchdog.responsive)
         self._small, self._large = (
             Admission(link, self.ledger, self.outbox, ability, intake.prepare) for intake in intakes
         )
-        self.inbox = Inbox(link, self.ledger, options.lease, ability, self._capacity, self._deliver)
+        gauge = Gauge(model.scheduler, lambda: accepting() and self.watchdog.responsive())
+        self.inbox = Inbox(link, self.ledger, options.lease, ability, gauge, self._deliver)
 
     def start(self, threads: VitalThreads) -> None:
         threads.start("engine", self.engine.run)
@@ -61,7 +61,7 @@ class Pipeline:
             fingerprint=model.fingerprint,
             exact=model.exact,
             kernels=model.kernels,
-            classes=list(STREAMS),
+            classes=self._streams,
             capabilities=list(TASKS),
             limits={
                 "max_model_len": model.profile.context,
@@ -80,17 +80,11 @@ class Pipeline:
                 "kv_tokens_used": (pool.total - pool.free) * pool.block_size,
             },
             totals=dict(self.outbox.totals),
+            telemetry=self.engine.snapshot(),
         )
 
     def _emit(self, emissions: list[Emission]) -> None:
         self.outbox.emit(emissions)
-
-    def _capacity(self) -> Capacity:
-        scheduler = self._model.scheduler
-        if not self._accepting() or not self.watchdog.responsive() or scheduler.short_of_blocks:
-            return Capacity(0, 0)
-        limits, free = scheduler.limits, scheduler.pool.free * scheduler.pool.block_size
-        return Capacity(limits.max_batch_size, min(free, _SOON_STEPS * limits.max_batch_tokens))
 
     def _deliver(self, claim: Claim, payload: bytes) -> None:
         if self.outbox.releasing:

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -34,6 +35,9 @@ _LOOK_EVERY_S = 0.2
 # How long a worker that is leaving waits for Redis. After that its leases run out by themselves.
 _FAREWELL_S = 1.5
 _LARGE_REQUEST_NICENESS = 10
+# Starting a request takes the GIL several times. At Python's 5 ms a turn, an engine that is busy
+# on the host would let only about 40 in each second.
+_GIL_TURN_S = 0.0002
 
 
 class _StoppedWhileLoading(BaseException):
@@ -45,7 +49,7 @@ class Worker:
         self._options = options
         self._load = load
         name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
-        self._link = Link(options.redis, options.queue, name)
+        self._link = Link(options.redis, options.queue, name, options.class_weights())
         self._threads = VitalThreads()
         self._presence = Presence(self._link, options.lease, self._status)
         handlers = {"pause": self._pause, "resume": self._resume, "drain": self._drain}
@@ -89,6 +93,7 @@ class Worker:
         small.wait_ready()
         # A full collection over the libraries' objects would stall a step for a tenth of a second.
         gc.freeze()
+        sys.setswitchinterval(_GIL_TURN_S)
         pipeline = Pipeline(self._link, model, options, (small, large), self._accepting)
         self._pipeline = pipeline
         pipeline.start(self._threads)
@@ -180,4 +185,4 @@ class Worker:
     def _status(self) -> WorkerStatus:
         if self._pipeline:
             return self._pipeline.status(self._state())
-        return WorkerStatus(state="loading", model=self._options.model)
+        return WorkerStatus(state="loading", model=self._options.model, classes=self._link.streams)

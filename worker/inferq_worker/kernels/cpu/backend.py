@@ -33,6 +33,10 @@ class CpuKernels(Kernels):
         self._arena = Arena()
         self._recording: list[Op] | None = None
 
+    @property
+    def family(self) -> str:
+        return "cpu"
+
     def progress(self) -> int:
         return self._executor.progress()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
@@ -16,6 +17,7 @@ from inferq_worker.kernels.cuda.sizes import cdiv, next_power_of_2
 from inferq_worker.kernels.cuda.transfers import PinnedRing
 from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
 from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
+from inferq_worker.telemetry.spans import Span
 
 _FINISH_BLOCK = 512
 
@@ -41,6 +43,18 @@ class TritonKernels(Kernels):
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
+
+    @property
+    def family(self) -> str:
+        return f"{self.name} {triton.__version__} {self._cuda.name}"
+
+    def span(self) -> Span:
+        self._cuda.activate()
+        return self._cuda.span()
+
+    def wait(self) -> None:
+        self._cuda.activate()
+        self._cuda.mark()()
 
     def progress(self) -> int:
         return self._launches

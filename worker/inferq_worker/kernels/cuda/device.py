@@ -11,11 +11,26 @@ from triton.runtime import driver
 Wait = Callable[[], None]
 
 
+class EventSpan:
+    def __init__(self) -> None:
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._start.record()
+
+    def stop(self) -> None:
+        self._end.record()
+
+    def seconds(self) -> float | None:
+        return self._start.elapsed_time(self._end) / 1000 if self._end.query() else None
+
+
 class CudaDevice:
+    span = EventSpan
+
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
         self.activate()
         self.shared_bytes: int = driver.active.utils.get_device_properties(index)["max_shared_mem"]
+        self.name = torch.cuda.get_device_name(index)
         self._side_stream = torch.cuda.Stream()
 
     def activate(self) -> None:

@@ -29,7 +29,9 @@ class GraphedForward:
         batch = self._batch
         batch.counts.host[:] = 0
         self._upload()
-        for size in {*self._sizes, *buckets(batch.capacity[Extent.TOKENS])}:
+        # Kernels change their tiles at powers of two.
+        tokens = batch.capacity[Extent.TOKENS]
+        for size in {*self._sizes, tokens, *(1 << bit for bit in range(tokens.bit_length()))}:
             self._run_as(size)
 
     def capture(self) -> None:

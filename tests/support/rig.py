@@ -1,0 +1,71 @@
+"""An engine on the scripted model, with blocks of four tokens, driven by the test."""
+
+from collections import defaultdict
+
+from inferq.protocol import Start, Token
+from inferq_worker.engine import Engine, Tick
+from inferq_worker.job import Job
+from inferq_worker.settings import WorkerOptions
+from support.engines import record
+from support.scripted import expected_tokens, scripted_model
+from support.tiny import byte_level_tokenizer
+
+
+class Rig:
+    def __init__(self, limits=(4, 16, 8), blocks=64, overlaps=False, fingerprint="f", **options):
+        names = ("max_batch_size", "max_batch_tokens", "max_prefill_tokens")
+        options = {"cache_mode": "disabled", **dict(zip(names, limits, strict=True)), **options}
+        settings = WorkerOptions(block_size=4, kv_cache_tokens=4 * blocks, **options)
+        script = {"fingerprint": fingerprint, "overlaps": overlaps, "thorough": True}
+        model = scripted_model(byte_level_tokenizer(), settings, **script)
+        self.runner, self.scheduler = model.runner, model.scheduler
+        self.limits, self.pool = self.scheduler.limits, self.scheduler.pool
+        self.events = defaultdict(list)
+        self.engine = Engine(model, "w", self._collect, settings.telemetry)
+
+    def _collect(self, emissions):
+        for job, event in emissions:
+            self.events[job].append(event)
+
+    def submit(self, prompt, max_tokens, history=None, request_class="normal", **settings):
+        job = Job("id", "hash", record(prompt, max_tokens, **settings), history=history)
+        job.request_class = request_class
+        self.engine.pending.submit(job)
+        return job
+
+    def tick(self, count=1):
+        for _ in range(count):
+            self.engine.tick()
+
+    def finish(self):
+        """Runs until idle, when every block must have come back, once."""
+        assert any(self.engine.tick() is Tick.WAITING for _ in range(20_000))
+        pool = self.pool
+        assert not any(map(pool.users, range(pool.total)))
+        assert sorted([*pool._blank, *pool._idle._cold, *pool._idle._warm]) == list(
+            range(pool.total)
+        )
+        assert not +self.scheduler.fairness.held
+
+    def run(self, prompt, max_tokens=2, **settings):
+        job = self.submit(prompt, max_tokens, **settings)
+        self.finish()
+        return self.assert_right(job)
+
+    def assert_right(self, job):
+        *before, done = self.events[job]
+        options = job.record.options
+        assert [event.seq for event in self.events[job]] == list(range(1, len(before) + 2))
+        assert [type(event) for event in before] == [Start, *[Token] * len(before)][: len(before)]
+        assert len(done.choices or [done]) == options.n
+        for index, choice in enumerate(done.choices or [done]):
+            prompt = job.record.prompt_token_ids
+            expected = expected_tokens(prompt, options.seed, options.max_tokens, index)
+            ends = [i + 1 for i, token in enumerate(expected) if token in options.stop_token_ids]
+            cut_short = choice.finish_reason in ("cancelled", "timeout")
+            length = len(choice.token_ids) if cut_short else min(ends, default=None)
+            assert choice.token_ids == expected[:length]
+            own = [event for event in before[1:] if (event.index or 0) == index]
+            assert "".join(event.text for event in own) == choice.text
+            assert [token for event in own for token in event.token_ids] == choice.token_ids
+        return done

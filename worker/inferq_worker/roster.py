@@ -1,0 +1,131 @@
+"""The engine's generations: their arrival, and each way that they end."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from inferq.protocol import Event, FinishReason, Logprob, RequestSnapshot
+from inferq_worker.generation import Branch, Generation
+from inferq_worker.job import Emission, Identity, Job, RefusalError
+from inferq_worker.output.text import Vocabulary
+from inferq_worker.sampling.draws import NO_TOKEN
+from inferq_worker.scheduler.pending import Arrivals
+from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.scheduler.sequence import Sequence, Step
+from inferq_worker.telemetry.recorder import Telemetry
+
+
+class Roster:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        telemetry: Telemetry,
+        vocabulary: Vocabulary,
+        identity: Identity,
+        emit: Callable[[list[Emission]], None],
+    ) -> None:
+        self._scheduler = scheduler
+        self._telemetry = telemetry
+        self._vocabulary = vocabulary
+        self._identity = identity
+        self._emit = emit
+        self.by_job: dict[Job, Generation] = {}
+        # The sequences that the scheduler holds.
+        self.branches: dict[Sequence, Branch] = {}
+        self._timed: set[Generation] = set()
+        self._events: list[Emission] = []
+        self.completions = self.tokens = 0
+
+    def absorb(self, arrivals: Arrivals) -> None:
+        for job in arrivals.jobs:
+            self._enrol(Generation(job, self._vocabulary, self._identity))
+        for job in arrivals.withdrawn:
+            if job in self.by_job:
+                self._close(self.by_job[job])
+        for job in arrivals.cancelled:
+            if job in self.by_job:
+                self._interrupt(self.by_job[job], "cancelled")
+        now = time.monotonic()
+        for generation in [timed for timed in self._timed if timed.deadline <= now]:
+            self._interrupt(generation, "timeout")
+
+    def announce(self, step: Step) -> None:
+        for chunk in step:
+            generation = self.branches[chunk.sequence].generation
+            if generation.started_at is None:
+                self._send(generation, generation.begin(time.monotonic()))
+        self.flush()
+
+    def accept(self, branch: Branch, token: int, logprob: Logprob | None, now: float) -> bool:
+        """False if the token came too late for its request, or is none."""
+        generation = branch.generation
+        if branch.sequence not in self.branches:
+            return False
+        if token == NO_TOKEN:
+            cause = "no token can be drawn: all are banned, or the logits are not finite"
+            self.fail(branch.sequence, cause, "internal")
+            return False
+        self.tokens += 1
+        self._send(generation, branch.accept(token, logprob, now))
+        if branch.ended:
+            self._retire(branch)
+            if all(other.ended for other in generation.branches):
+                self._finish(generation)
+        return True
+
+    def fail(self, sequence: Sequence, cause: str, code: str) -> None:
+        if branch := self.branches.get(sequence):
+            generation = branch.generation
+            self._send(generation, [generation.transcript.fail(RefusalError(None, cause, code))])
+            self._telemetry.commit(self._snapshot(generation))
+            self._close(generation)
+            self.completions += 1
+
+    def flush(self) -> None:
+        if self._events:
+            events, self._events = self._events, []
+            self._emit(events)
+
+    def oldest(self) -> RequestSnapshot | None:
+        """Any thread may ask."""
+        return next(map(self._snapshot, list(self.by_job.values())), None)
+
+    def _enrol(self, generation: Generation) -> None:
+        self.by_job[generation.job] = generation
+        for branch in generation.branches:
+            if not branch.ended:
+                self.branches[branch.sequence] = branch
+                self._scheduler.add(branch.sequence)
+        if generation.deadline < math.inf:
+            self._timed.add(generation)
+        if generation.job.cancelled:
+            self._interrupt(generation, "cancelled")
+
+    def _interrupt(self, generation: Generation, reason: FinishReason) -> None:
+        self._send(generation, generation.transcript.interrupt(reason))
+        self._finish(generation)
+
+    def _finish(self, generation: Generation) -> None:
+        snapshot = self._snapshot(generation)
+        metrics = self._telemetry.commit(snapshot)
+        self._send(generation, [generation.transcript.done(snapshot.usage, metrics)])
+        self._close(generation)
+        self.completions += 1
+
+    def _close(self, generation: Generation) -> None:
+        for branch in generation.branches:
+            self._retire(branch)
+        del self.by_job[generation.job]
+        self._timed.discard(generation)
+
+    def _retire(self, branch: Branch) -> None:
+        if self.branches.pop(branch.sequence, None):
+            self._scheduler.remove(branch.sequence)
+
+    def _send(self, generation: Generation, events: Iterable[Event]) -> None:
+        for event in events:
+            self._events.append((generation.job, event))
+
+    def _snapshot(self, generation: Generation) -> RequestSnapshot:
+        metrics = generation.metrics(time.monotonic(), self._scheduler.cache.mode)
+        return RequestSnapshot(id=generation.job.id, usage=generation.usage(), metrics=metrics)

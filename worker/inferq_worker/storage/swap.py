@@ -1,0 +1,80 @@
+"""The blocks of parked sequences, in host memory or on disk."""
+
+import io
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import structlog
+
+from inferq.errors import InferqError
+from inferq_worker.scheduler.blocks import BlockMemory
+from inferq_worker.scheduler.sequence import Sequence
+
+log = structlog.get_logger()
+
+_BLOCKS_AT_ONCE = 64
+
+
+class _Parked(NamedTuple):
+    file: IO[bytes]
+    blocks: int
+    computed: int
+
+
+class SwapSpace:
+    """Its files have no names, so nothing is left behind however the worker ends."""
+
+    def __init__(
+        self, memory: BlockMemory, block_size: int, capacity_bytes: int, folder: Path | None
+    ) -> None:
+        self._memory = memory
+        self._block_size = block_size
+        self._folder = folder
+        self._parked: dict[Sequence, _Parked] = {}
+        self.free_blocks = capacity_bytes // memory.block_bytes
+        try:
+            if folder:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._new_file().close()
+        except OSError as error:
+            raise InferqError(f"cannot use --swap-dir {folder}: {error}") from None
+
+    def save(self, sequence: Sequence, blocks: list[int]) -> None:
+        if len(blocks) > self.free_blocks:
+            return
+        try:
+            file = self._new_file()
+            self._parked[sequence] = _Parked(file, len(blocks), sequence.computed)
+            self.free_blocks -= len(blocks)
+            for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
+                file.writelines(self._memory.read(blocks[first : first + _BLOCKS_AT_ONCE]))
+            file.flush()
+        except (OSError, MemoryError) as error:
+            log.warning("cannot swap, so the sequence will be recomputed", cause=repr(error))
+            self.forget(sequence)
+
+    def load(self, sequence: Sequence) -> None:
+        parked, size = self._parked.get(sequence), self._memory.block_bytes
+        if not parked:
+            return
+        first = sequence.computed // self._block_size
+        try:
+            parked.file.seek(first * size)
+            for block in sequence.blocks[first : parked.blocks]:
+                self._memory.write(block, parked.file.read(size))
+            sequence.computed = max(sequence.computed, parked.computed)
+        except OSError as error:
+            log.warning("cannot read the swap, so the sequence is recomputed", cause=repr(error))
+        self.forget(sequence)
+
+    def forget(self, sequence: Sequence) -> None:
+        if parked := self._parked.pop(sequence, None):
+            self.free_blocks += parked.blocks
+            # Closing flushes, which fails again on a full disk.
+            with suppress(OSError):
+                parked.file.close()
+
+    def _new_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._folder) if self._folder else io.BytesIO()

@@ -1,0 +1,1 @@
+"""Where the time and the tokens go."""
