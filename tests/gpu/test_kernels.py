@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from inferq_worker.kernels.batch import Extent
 from inferq_worker.kernels.cuda.backend import CublasKernels
-from inferq_worker.kernels.interface import Projection
 from support import ops
 from support.engines import record
 
@@ -42,12 +40,9 @@ def test_a_row_of_linear_is_the_same_in_any_batch(kernels, dtype, features):
 
 def test_embed_and_gather(kernels, dtype):
     table, tokens = ops.values(0, 67, 23, dtype=dtype), [66, 0, 17, 8, 31, 32, 17]
-    batch, matrix = ops.prompt_batch(kernels, tokens), kernels.matrix(Projection(table))
-    rows = kernels.rows(batch, Extent.TOKENS, 23, torch.float32)
-    last = kernels.rows(batch, Extent.SAMPLES, 23, torch.float32)
-    ops.run(kernels, batch, lambda: (kernels.embed(matrix, rows), kernels.gather(rows, last)))
-    assert torch.equal(rows.used.cpu(), table[tokens].float())
-    assert torch.equal(last.used.cpu(), table[[17]].float())
+    rows, last = ops.embed_and_gather(kernels, table, tokens)
+    assert torch.equal(rows, table[tokens].float())
+    assert torch.equal(last, table[[17]].float())
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from inferq_worker.kernels.batch import Extent
-from inferq_worker.kernels.interface import Projection
 from support import ops
 from support.engines import record
 
@@ -49,12 +47,9 @@ def test_a_gate_survives_extreme_inputs(kernels, reference):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_embed_and_gather(kernels, dtype):
     table, tokens = ops.values(0, 67, 23, dtype=dtype), [66, 0, 17, 8, 31, 32, 17]
-    batch, matrix = ops.prompt_batch(kernels, tokens), kernels.matrix(Projection(table))
-    rows = kernels.rows(batch, Extent.TOKENS, 23, torch.float32)
-    last = kernels.rows(batch, Extent.SAMPLES, 23, torch.float32)
-    ops.run(kernels, batch, lambda: (kernels.embed(matrix, rows), kernels.gather(rows, last)))
-    assert torch.equal(rows.used, table[tokens].float())
-    assert torch.equal(last.used, table[[17]].float())
+    rows, last = ops.embed_and_gather(kernels, table, tokens)
+    assert torch.equal(rows, table[tokens].float())
+    assert torch.equal(last, table[[17]].float())
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-3), (torch.float32, 2e-5)])

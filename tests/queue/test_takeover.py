@@ -33,7 +33,7 @@ def test_a_killed_workers_requests_go_on_from_their_records(fleet, client, redis
     held_back = [chr(code) + "\0" for code in range(63, 127)]
     variants = [{}, {"seed": None}, {"stream": False, "logprobs": True}, {"stop": held_back}]
     streams = [Stream(client, 300, metadata={"n": 1}, **fields) for fields in variants]
-    streams[-1].wait_tokens(10)
+    streams[-1].wait_tokens(30)
     owner.kill()
     fleet.control("resume", standby)
 
@@ -107,7 +107,7 @@ def test_a_request_that_kills_workers_goes_to_dead_and_its_bystanders_do_not(
     workers = fleet.start(4, lease=2, script=SLOW)
     fleet.control("pause")
     before = Stream(client, 60)
-    poison = Stream(client, prompt_token_ids=[10] * 600 + [KILL])
+    poison = Stream(client, prompt_token_ids=[10] * 2500 + [KILL])
     after = Stream(client, 60)
     for worker in workers:
         fleet.control("resume", worker)

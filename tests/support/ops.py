@@ -46,6 +46,14 @@ def prompt_batch(kernels, token_ids):
     return batch
 
 
+def embed_and_gather(kernels, table, tokens):
+    batch, matrix = prompt_batch(kernels, tokens), kernels.matrix(Projection(table))
+    rows = kernels.rows(batch, Extent.TOKENS, table.shape[1], torch.float32)
+    last = kernels.rows(batch, Extent.SAMPLES, table.shape[1], torch.float32)
+    run(kernels, batch, lambda: (kernels.embed(matrix, rows), kernels.gather(rows, last)))
+    return rows.used.cpu(), last.used.cpu()
+
+
 def norm(kernels, seed, width):
     return Norm((1 + values(seed, width, scale=0.3)).to(kernels.device), 1e-5)
 
