@@ -42,6 +42,8 @@ $(VENV)/.requirements: requirements.txt
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
+# The .pth file lets the sources win over a folder named inferq beside a script, such as this clone.
 $(VENV)/.inferq: $(VENV)/.requirements pyproject.toml setup.py $(KERNELS)
 	$(BIN)/pip install --no-deps --editable .
+	printf '%s\n' "$$PWD/producer" "$$PWD/worker" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/inferq-sources.pth"
 	touch $@

@@ -45,8 +45,8 @@ class Endpoint:
         except ValueError:
             # The parser's own message may quote the password.
             raise InferqError(
-                f"the Redis URL is malformed: its scheme must be one of {_SCHEMES}, and special "
-                "characters in a password must be percent-encoded"
+                f"the Redis URL must look like {DEFAULT_URL}, with a scheme among {_SCHEMES}, and "
+                "with special characters in a password percent-encoded"
             ) from None
 
     def _parse(self, url: str) -> None:

@@ -160,7 +160,7 @@ class Snapshot(Struct, kw_only=True):
 
     subject: str
     request: RequestSnapshot | None
-    totals: dict[str, float]
+    totals: dict[str, int | float]
     lanes: dict[str, LaneSnapshot]
     phases_ms: dict[str, float]
 

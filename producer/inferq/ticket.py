@@ -11,6 +11,9 @@ import msgspec
 from inferq.errors import InvalidRequestError
 from inferq.protocol import ID_PATTERN, NORMAL_CLASS, Request
 
+# msgspec would send these as base64, which a model would take for the text.
+_BYTES = (bytes, bytearray, memoryview)
+
 RequestLike = Request | Mapping[str, Any]
 
 
@@ -29,6 +32,8 @@ def as_ticket(request: Ticket | str) -> Ticket:
 
 def encode_request(request: RequestLike | None, fields: Mapping[str, Any]) -> tuple[str, bytes]:
     """The request's id and its bytes. All other checks are the worker's."""
+    if isinstance(request, str | list):
+        raise TypeError("give the input by name, as in submit(prompt=...) or submit(messages=...)")
     given = msgspec.structs.asdict(request) if isinstance(request, Request) else request or {}
     body = {name: value for name, value in {**given, **fields}.items() if value is not None}
     request_id = _checked_id(body.setdefault("id", uuid.uuid4().hex))
@@ -45,10 +50,16 @@ def _encode_field(name: str, value: Any) -> str:
             allow_nan=False,
             ensure_ascii=False,
             separators=(",", ":"),
-            default=msgspec.to_builtins,
+            default=_plain,
         )
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{name}: {error}", "invalid_request", name) from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, _BYTES):
+        raise TypeError("bytes cannot be sent; decode them to text")
+    return msgspec.to_builtins(value, builtin_types=_BYTES)
 
 
 def _checked_id(request_id: object) -> str:

@@ -69,6 +69,8 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, server):
     assert_one_line(inferq("bench", "--queue", "flag", **variables), "'flag'")
     config.write_text("max_bach_size = 4")
     assert_one_line(inferq("bench", "--config", config), "max_bach_size", "max_batch_size")
+    config.write_text('rounds = "many"')
+    assert_one_line(inferq("bench", "--config", config), f"{config}: rounds: Expected int")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -81,6 +81,12 @@ def nested(depth):
         (text(max_tokens=98), "context_overflow", "max_tokens", "context of 100"),
         (text(min_tokens=98), "context_overflow", "min_tokens", "context of 100"),
         (text(max_token=5), "invalid_request", "max_token", "did you mean max_tokens?"),
+        (
+            text(max_completion_tokens=5),
+            "invalid_request",
+            "max_completion_tokens",
+            "mean max_tokens?",
+        ),
         (text(max_tokens=0), "invalid_request", "max_tokens", ">= 1"),
         (text(max_tokens=1.5), "invalid_request", "max_tokens", "expected int"),
         (text(max_tokens=True), "invalid_request", "max_tokens", "bool"),

@@ -161,7 +161,9 @@ def test_a_backlog_limit_counts_what_no_worker_holds(connect, redis, keys):
     assert redis.xlen(keys.requests) == 3
 
 
-@pytest.mark.parametrize("fields", [{"id": "a b"}, {"top_p": float("nan")}, {"stop": object()}])
+@pytest.mark.parametrize(
+    "fields", [{"id": "a b"}, {"top_p": float("nan")}, {"stop": object()}, {"stop": [b"x"]}]
+)
 def test_what_cannot_be_sent_is_refused_by_name(connect, fields):
     with pytest.raises(inferq.InvalidRequestError) as raised:
         connect().submit(prompt="hi", **fields)

@@ -17,7 +17,7 @@ _WORKER_WAIT_S = 3
 
 
 class AskOptions(QueueOptions, kw_only=True):
-    text: Annotated[str, argument("The question, or - to read it from standard input.")]
+    text: Annotated[str, argument("The question, in quotes, or - for standard input.")]
     system: Annotated[str | None, about("A system message.")] = None
     raw: Annotated[bool, about("Continue the text, with no chat template.")] = False
     max_tokens: Annotated[int | None, about("The longest answer.")] = None
@@ -49,7 +49,10 @@ def ask(options: AskOptions) -> None:
 def _input(options: AskOptions) -> dict[str, object]:
     text = options.text
     if text == "-":
-        text = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+        try:
+            text = sys.stdin.buffer.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InferqError(f"standard input is not UTF-8, at byte {error.start}") from None
     messages = [{"role": "system", "content": options.system}] if options.system else []
     if not options.raw:
         return {"messages": [*messages, {"role": "user", "content": text}]}

@@ -51,9 +51,13 @@ class Command:
         fields = msgspec.structs.fields(self.options)
 
         def call(config: str | None, **given: object) -> None:
-            values = _read_file(Path(config), known_keys) if config else {}
-            values |= {name: value for name, value in given.items() if value is not None}
-            chosen = {f.name: _convert(f, values[f.name]) for f in fields if f.name in values}
+            stored, chosen = _read_file(Path(config), known_keys) if config else {}, {}
+            for field in fields:
+                if given.get(field.name) is not None:
+                    chosen[field.name] = _convert(field, given[field.name], _flag(field))
+                elif field.name in stored:
+                    source = f"{config}: {field.name}"
+                    chosen[field.name] = _convert(field, stored[field.name], source)
             self.run(self.options(**chosen))
 
         config = typer.Option(
@@ -107,12 +111,12 @@ def _parameter(field: FieldInfo) -> inspect.Parameter:
     return _keyword(field.name, (bool if switch else str) | None, option)
 
 
-def _convert(field: FieldInfo, value: object) -> Any:
+def _convert(field: FieldInfo, value: object, source: str) -> Any:
     try:
         return msgspec.convert(value, field.type, strict=False)
     except msgspec.ValidationError as error:
         cause = str(error).replace("`", "").replace(" | null", "").replace(", got str", "")
-        raise InferqError(f"{_flag(field)}: {cause}. {_meta(field).description}") from None
+        raise InferqError(f"{source}: {cause} ({_meta(field).description})") from None
 
 
 def _read_file(path: Path, known_keys: Collection[str]) -> dict[str, object]:

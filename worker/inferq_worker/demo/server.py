@@ -52,3 +52,5 @@ def running(
             yield process
         finally:
             process.terminate()
+            # After Ctrl-C, leaving the `with` would not wait for it.
+            process.wait()

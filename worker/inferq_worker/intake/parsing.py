@@ -26,6 +26,11 @@ _DECODERS = {
 _MAPS = {"chat_template_kwargs"}
 _LISTS = {"stop", "stop_token_ids"}
 
+# What other servers call our fields, where the nearest spelling would mislead.
+_ELSEWHERE = dict.fromkeys(
+    ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict"), "max_tokens"
+) | {"stop_sequences": "stop"}
+
 # Names that the protocol reserves, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("input", "query", "documents", "webhook", "regex", "choice", "grammar"), ()),
@@ -76,7 +81,7 @@ def parse_request(payload: bytes) -> Request:
 
 
 def unknown_field(path: str, name: str, known: Iterable[str]) -> RefusalError:
-    nearest = difflib.get_close_matches(name[:100], known, n=1)
+    nearest = difflib.get_close_matches(_ELSEWHERE.get(name, name[:100]), known, n=1)
     hint = f"; did you mean {nearest[0]}?" if nearest else ""
     return RefusalError(path[:200], f"unknown field{hint}")
 

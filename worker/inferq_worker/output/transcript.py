@@ -44,7 +44,8 @@ class Transcript:
 
     def interrupt(self, reason: FinishReason) -> list[Token]:
         """Ends every choice, and lets out all that was waiting or held back."""
-        self._interruption = reason
+        if not all(choice.finish_reason for choice in self.choices):
+            self._interruption = reason
         for index, choice in enumerate(self.choices):
             if held := choice.interrupt(reason):
                 self._unsent[index].append(self._token(index, held, [], None))
