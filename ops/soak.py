@@ -39,7 +39,7 @@ async def idle(client: AsyncClient, worker: psutil.Process) -> None:
 
 async def neighbours(client: AsyncClient) -> None:
     async def gaps_ms() -> str:
-        ticket = await client.submit(prompt="Once", max_tokens=400, ignore_eos=True)
+        ticket = await client.submit(prompt="Once", max_tokens=250, ignore_eos=True)
         times = [time.perf_counter() async for e in client.stream(ticket) if isinstance(e, Token)]
         cuts = statistics.quantiles([1000 * (b - a) for a, b in pairwise(times)], n=100)
         return f"p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms"
@@ -47,7 +47,9 @@ async def neighbours(client: AsyncClient) -> None:
     async def flood(words: int) -> None:
         messages = [{"role": "user", "content": " ".join(random.choices(WORDS, k=words))}]
         while True:
-            ticket = await client.submit(messages=messages, max_tokens=1)
+            # A new salt each time, or the prefix cache would answer it.
+            salt = str(random.random())
+            ticket = await client.submit(messages=messages, max_tokens=1, cache_salt=salt)
             with suppress(InvalidRequestError):
                 async for _ in client.stream(ticket):
                     pass
