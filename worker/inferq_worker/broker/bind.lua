@@ -51,7 +51,6 @@ if record then
     events[i] = stored[2][2]
   end
 end
-local cancelled = redis.call('EXISTS', prefix .. 'cancel:' .. id)
 local attempts = tonumber(redis.call('HGET', claim, 'attempts')) or 1
 local fingerprint = redis.call('HGET', run, 'fingerprint')
-return {'bound', now_ms(), cancelled, attempts, record or '', fingerprint or '', events}
+return {'bound', now_ms(), cancelled(id) and 1 or 0, attempts, record or '', fingerprint or '', events}

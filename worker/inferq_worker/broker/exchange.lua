@@ -44,7 +44,7 @@ local function finish(id, seq, last, hash)
     local stream, entry = string.match(field, '^copy (%S+) (%S+)$')
     if stream then remove_entry(stream, entry) end
   end
-  redis.call('DEL', run, journal_key(id, true), prefix .. 'cancel:' .. id)
+  redis.call('DEL', run, journal_key(id, true), cancel_key(id))
   redis.call('HSET', run, 'v', FORMAT, 'hash', hash, 'finished', 1)
   redis.call('PEXPIRE', run, args.retention_ms)
   redis.call('PEXPIRE', events, args.retention_ms)
@@ -76,7 +76,7 @@ local function serve(stream, entry, deliveries, id, blocking, sent, events, open
     return
   end
   if args.renew then redis.call('XCLAIM', prefix .. stream, GROUP, args.worker, 0, entry, 'JUSTID') end
-  if id ~= '' and redis.call('EXISTS', prefix .. 'cancel:' .. id) == 1 then return 'cancelled' end
+  if id ~= '' and cancelled(id) then return 'cancelled' end
 end
 
 local verdicts = {}

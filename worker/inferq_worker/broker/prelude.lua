@@ -20,6 +20,8 @@ end
 local function run_key(id) return prefix .. 'run:' .. id end
 local function claim_key(stream, entry) return prefix .. 'claim:' .. stream .. ':' .. entry end
 local function events_key(id) return prefix .. 'events:' .. id end
+local function cancel_key(id) return prefix .. 'cancel:' .. id end
+local function cancelled(id) return redis.call('EXISTS', cancel_key(id)) == 1 end
 
 -- Where a request's events go until the last one.
 local function journal_key(id, blocking)

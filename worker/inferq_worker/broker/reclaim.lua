@@ -32,8 +32,6 @@ local function another_can_continue(run)
   end
 end
 
-local function cancelled(id) return id and redis.call('EXISTS', prefix .. 'cancel:' .. id) == 1 end
-
 local function read_run(id)
   if not id then return {events = 0} end
   local fingerprint, length, blocking =
@@ -70,7 +68,7 @@ local function consider(stream, entry, owner, idle, deliveries)
     verdict = 'poison'
   elseif not can_continue(args.fingerprint, args.context, run) then
     if another_can_continue(run) then return end
-  elseif strikes >= LAST_STRIKE - 1 and not cancelled(id) then
+  elseif strikes >= LAST_STRIKE - 1 and not (id and cancelled(id)) then
     if not args.idle or taken[1] then
       suspect_waits = elected() and 1 or 0
       return

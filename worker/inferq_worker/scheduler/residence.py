@@ -47,9 +47,7 @@ class Residence:
         self.short_of_blocks = False
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.origin.request_class][sequence] = None
-        if sequence.interrupted:
-            self.waiting[sequence.origin.request_class].move_to_end(sequence, last=False)
+        self._line_up(sequence, first=sequence.interrupted)
         self._fairness.held[sequence.origin.request_class] += 1
 
     def remove(self, sequence: Sequence) -> None:
@@ -142,9 +140,12 @@ class Residence:
         del self.running[sequence]
         self._pool.release(sequence)
         sequence.preemptions += 1
+        self._line_up(sequence, first=True)
+
+    def _line_up(self, sequence: Sequence, first: bool) -> None:
         waiting = self.waiting[sequence.origin.request_class]
         waiting[sequence] = None
-        waiting.move_to_end(sequence, last=False)
+        waiting.move_to_end(sequence, last=not first)
 
 
 def _cost_of_parking(sequence: Sequence) -> tuple[bool, int]:
