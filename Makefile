@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard worker/inferq_worker/kernels/cpu/csrc/*)
 
-.PHONY: demo test test-gpu chaos lint install redis
+.PHONY: demo test test-gpu test-large chaos lint install redis
 
 demo: install redis
 	$(BIN)/inferq demo
@@ -19,6 +19,9 @@ test-gpu: $(if $(GPU_PYTHON),,install)
 	$(or $(GPU_PYTHON),$(BIN)/python) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu/test_kernels.py tests/gpu/test_model.py
 	$(or $(GPU_PYTHON),$(BIN)/python) ops/gpu_bench.py
+
+test-large: install redis
+	$(BIN)/pytest -m large
 
 chaos: install redis
 	CHAOS=long $(BIN)/pytest -s tests/queue/test_chaos.py

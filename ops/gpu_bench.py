@@ -23,9 +23,10 @@ from inferq_worker.loaded import LoadedModel
 from inferq_worker.loading import build_runner
 from inferq_worker.local import generate
 from inferq_worker.models.architecture import Architecture
-from inferq_worker.output.text import Vocabulary
+from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.scheduling import build_scheduler
 from inferq_worker.settings import ModelOptions
+from inferq_worker.vocabulary import Vocabulary
 
 LLAMA_8B = {
     "hidden_size": 4096,
@@ -63,7 +64,8 @@ def inferq(model: Any, options: ModelOptions) -> Run:
     profile = Profile(
         model="", vocab_size=shape.vocab_size, context=shape.context, eos_token_ids=[]
     )
-    loaded = LoadedModel(runner, scheduler, Vocabulary(words), profile, "", "", True)
+    grammars = Grammars(words, profile.vocab_size)
+    loaded = LoadedModel(runner, scheduler, Vocabulary(words), profile, "", "", True, grammars)
     greedy = Options(max_tokens=OUTPUT_TOKENS, temperature=0)
 
     def run(prompts: Prompts) -> int:

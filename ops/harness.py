@@ -1,8 +1,11 @@
 """What the benchmarks share."""
 
+import json
+import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import psutil
@@ -10,6 +13,7 @@ import psutil
 from inferq import Client
 from inferq_worker.demo.server import running
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INFERQ = (sys.executable, "-m", "inferq")
 
 
@@ -31,3 +35,24 @@ def ready_worker(
 
 def resident_mb(worker: psutil.Process) -> int:
     return sum(each.memory_info().rss for each in [worker, *worker.children()]) // 10**6
+
+
+def json_lines(*command: object) -> list[dict[str, float]]:
+    run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if run.returncode:
+        sys.exit(f"{command[0]} failed:\n{run.stderr[-2000:]}")
+    return [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
+
+
+def compare_requests(url: str, variants: Mapping[str, object], rounds: int = 5) -> None:
+    """Prints each variant's throughput at 32 streams beside the first's. They take turns."""
+    speeds: dict[str, list[float]] = {name: [] for name in variants}
+    for _ in range(rounds):
+        for name, fields in variants.items():
+            bench = ("bench", "--redis", url, "--streams", 32, "--rounds", 1, "--json")
+            (row,) = json_lines(*INFERQ, *bench, "--fields", json.dumps(fields))
+            speeds[name].append(row["tokens_per_s"])
+    base = statistics.median(next(iter(speeds.values())))
+    for name, each in speeds.items():
+        median = statistics.median(each)
+        print(f"{name:<24}{median:>8.1f} tokens a second, {median / base:.3f} of the first  {each}")

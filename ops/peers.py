@@ -5,15 +5,13 @@ weights and fp32 arithmetic. docs/performance.md says how to get them.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import INFERQ, ready_worker
+from harness import INFERQ, json_lines, ready_worker
 
 from inferq_worker.demo.server import private_redis
 
@@ -21,13 +19,6 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
 
 # Output tokens a second, by the number of streams.
 Speeds = dict[int, float]
-
-
-def json_lines(*command: object) -> list[dict[str, float]]:
-    run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if run.returncode:
-        sys.exit(f"{command[0]} failed:\n{run.stderr[-2000:]}")
-    return [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
 
 
 def inferq(args: argparse.Namespace) -> Speeds:

@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("INFERQ_")]:
     del os.environ[name]
+# Tests run side by side, where torch's idle threads would spin on each other's cores.
+torch.set_num_threads(1)
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -70,3 +72,11 @@ def tiny_folder(tmp_path_factory):
     from support.tiny import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
+def native():
+    from inferq_worker.kernels.cpu import library
+    from inferq_worker.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(library.ThreadPool(library.usable_instruction_sets()[0], 1))

@@ -8,12 +8,13 @@ from inferq.errors import (
     InferqError,
     InvalidRequestError,
     NoWorkerError,
+    OutputError,
     RedisUnavailableError,
     RequestError,
     RequestLostError,
     WaitTimeoutError,
 )
-from inferq.protocol import Done, Request, Start, Token, WorkerStatus
+from inferq.protocol import Done, Request, Start, Token, ToolCall, WorkerStatus
 from inferq.ticket import Ticket
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "InferqError",
     "InvalidRequestError",
     "NoWorkerError",
+    "OutputError",
     "RedisUnavailableError",
     "Request",
     "RequestError",
@@ -32,6 +34,7 @@ __all__ = [
     "Start",
     "Ticket",
     "Token",
+    "ToolCall",
     "WaitTimeoutError",
     "WorkerStatus",
 ]

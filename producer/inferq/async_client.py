@@ -16,6 +16,7 @@ from inferq.protocol import NORMAL_CLASS, Done, Start, Token, WorkerStatus, requ
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
 from inferq.shared_reads import SharedReads
 from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
+from inferq.typed import T, instance_of, response_format
 
 
 class AsyncClient:
@@ -84,6 +85,18 @@ class AsyncClient:
     async def result(self, request: Ticket | str, *, timeout: float | None = None) -> Done:
         async with aclosing(self.stream(request, timeout=timeout, cancel_on_exit=False)) as events:
             return await anext(event async for event in events if isinstance(event, Done))
+
+    async def parse(
+        self,
+        kind: type[T],
+        request: RequestLike | None = None,
+        /,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> T:
+        ticket = await self.submit(request, response_format=response_format(kind), **fields)
+        return instance_of(kind, await self.result(ticket, timeout=timeout))
 
     async def cancel(self, request: Ticket | str) -> None:
         key = self._keys.cancel(as_ticket(request).id)

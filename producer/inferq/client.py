@@ -13,6 +13,7 @@ from inferq.keys import FIELD, GROUP, Keys
 from inferq.protocol import NORMAL_CLASS, Done, Start, Token, WorkerStatus, request_hash
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
 from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
+from inferq.typed import T, instance_of, response_format
 
 
 class Client:
@@ -84,6 +85,19 @@ class Client:
         """Waits for the last event."""
         events = self.stream(request, timeout=timeout, cancel_on_exit=False)
         return next(event for event in events if isinstance(event, Done))
+
+    def parse(
+        self,
+        kind: type[T],
+        request: RequestLike | None = None,
+        /,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> T:
+        """Asks for an answer that fits a msgspec or Pydantic type, and returns an instance."""
+        ticket = self.submit(request, response_format=response_format(kind), **fields)
+        return instance_of(kind, self.result(ticket, timeout=timeout))
 
     def cancel(self, request: Ticket | str) -> None:
         """Ends a queued or running request, which keeps its output so far."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from inferq.protocol import Error
+from inferq.protocol import Done, Error
 
 _CALLER_FAULTS = {"invalid_request", "too_large", "context_overflow", "unsupported"}
 
@@ -33,6 +33,14 @@ class RequestLostError(InferqError):
 
 class IdConflictError(InferqError):
     """The id already names a different request."""
+
+
+class OutputError(InferqError):
+    """The answer is no instance of the type that was asked for. `done` is its last event."""
+
+    def __init__(self, message: str, done: Done | None = None) -> None:
+        super().__init__(message)
+        self.done = done
 
 
 class RequestError(InferqError):

@@ -15,8 +15,19 @@ _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
-FinishReason = Literal["stop", "length", "cancelled", "timeout"]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Strength = Annotated[float, Meta(ge=0, le=100)]
+_Bias = Annotated[dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=65_536)]
+
+FinishReason = Literal["stop", "length", "tool_calls", "repetition", "cancelled", "timeout"]
+Part = Literal["content", "thinking", "tool_call"]
 WorkerState = Literal["loading", "ready", "paused", "draining", "stalled"]
+
+
+class RepetitionDetection(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    min_pattern_size: Annotated[int, Meta(ge=1, le=1024)] = 2
+    max_pattern_size: Annotated[int, Meta(ge=1, le=1024)] = 64
+    min_count: Annotated[int, Meta(ge=2, le=1024)] = 3
 
 
 class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -47,11 +58,37 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: _Fraction | None = None
     min_p: _Fraction | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    top_n_sigma: Annotated[float, Meta(ge=-1, le=100)] | None = None
+    logit_bias: _Bias | None = None
+    adaptive_sampling: bool | None = None
     seed: int | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty_window: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    lz_penalty: _Strength | None = None
+    dry_multiplier: _Strength | None = None
+    dry_base: Annotated[float, Meta(ge=1, le=10)] | None = None
+    dry_allowed_length: Annotated[int, Meta(ge=1, le=256)] | None = None
+    dry_sequence_breakers: Annotated[list[_StopString | _TokenId], Meta(max_length=256)] | None = (
+        None
+    )
+    repetition_detection: bool | RepetitionDetection | None = None
+
+    response_format: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1, max_length=10_000)] | None = None
+    grammar: str | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=512)] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+
+    enable_thinking: bool | None = None
+    thinking_budget: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
     session: Annotated[str, Meta(max_length=1024)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
@@ -90,12 +127,26 @@ class Metrics(Struct, kw_only=True):
     attempts: int = 1
 
 
+class FunctionCall(Struct):
+    name: str
+    # A JSON object, as text.
+    arguments: str
+
+
+class ToolCall(Struct, kw_only=True):
+    id: str
+    type: str = "function"
+    function: FunctionCall
+
+
 class Choice(Struct, kw_only=True, omit_defaults=True):
     index: int
     finish_reason: str
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
+    thinking: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class _Event(Struct, tag_field="type", kw_only=True, omit_defaults=True, gc=False):
@@ -117,6 +168,8 @@ class Token(_Event, tag="token", kw_only=True):
     part: str
     logprobs: list[Logprob] | None = None
     index: int | None = None
+    # Under `adaptive_sampling`: the token was drawn from less than half a nat.
+    low_entropy: bool = False
 
 
 class Done(_Event, tag="done", kw_only=True):
@@ -124,6 +177,8 @@ class Done(_Event, tag="done", kw_only=True):
     text: str
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
+    thinking: str | None = None
+    tool_calls: list[ToolCall] | None = None
     choices: list[Choice] | None = None
     usage: Usage
     metrics: Metrics | None = None

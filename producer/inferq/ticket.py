@@ -10,6 +10,7 @@ import msgspec
 
 from inferq.errors import InvalidRequestError
 from inferq.protocol import ID_PATTERN, NORMAL_CLASS, Request
+from inferq.typed import response_format
 
 # msgspec would send these as base64, which a model would take for the text.
 _BYTES = (bytes, bytearray, memoryview)
@@ -36,6 +37,8 @@ def encode_request(request: RequestLike | None, fields: Mapping[str, Any]) -> tu
         raise TypeError("give the input by name, as in submit(prompt=...) or submit(messages=...)")
     given = msgspec.structs.asdict(request) if isinstance(request, Request) else request or {}
     body = {name: value for name, value in {**given, **fields}.items() if value is not None}
+    if isinstance(kind := body.get("response_format"), type):
+        body["response_format"] = response_format(kind)
     request_id = _checked_id(body.setdefault("id", uuid.uuid4().hex))
     members = (f"{json.dumps(name)}:{_encode_field(name, body[name])}" for name in sorted(body))
     # A lone surrogate travels as its JSON escape, and the worker names the field that holds it.

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from inferq.protocol import Done, Error
 from inferq_worker.engine import Tick
+from inferq_worker.job import Pick
 from inferq_worker.local import burst
 from support.rig import Rig
 from support.scripted import RAISE, expected_tokens
@@ -104,7 +105,7 @@ def test_an_interrupted_stream_takes_turns_with_a_full_batch():
     rig = Rig(limits=(2, 16, 8))
     jobs = [rig.submit([10], 30, seed=seed) for seed in range(3)]
     rig.tick(2)
-    history = [(0, token, None) for token in expected_tokens([11], 0, 3)]
+    history = [(0, Pick(token)) for token in expected_tokens([11], 0, 3)]
     resumed = rig.submit([11], 30, history)
     rig.tick(9)
     assert [len(rig.events[job]) for job in (*jobs, resumed)] == [9, 9, 0, 6]

@@ -6,6 +6,7 @@ import io
 import pytest
 from structlog.testing import capture_logs
 
+from inferq_worker.job import Pick
 from inferq_worker.storage.swap import SwapSpace
 from support.rig import Rig
 
@@ -160,7 +161,7 @@ def test_choices_resume_from_any_event():
     _, *tokens, done = rig.events[whole]
     assert len({len(choice.token_ids) for choice in done.choices}) > 1
     for cut in range(len(tokens)):
-        history = [(event.index, event.token_ids[0], None) for event in tokens[:cut]]
+        history = [(event.index, Pick(event.token_ids[0])) for event in tokens[:cut]]
         resumed = rig.submit(SYSTEM, 12, history, **settings)
         rig.finish()
         assert rig.events[resumed][:-1] == tokens[cut:]

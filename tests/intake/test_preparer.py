@@ -112,9 +112,8 @@ def nested(depth):
         (text(n=2, temperature=0), "invalid_request", "n", "greedy"),
         (text(n=129), "invalid_request", "n", "<= 128"),
         (text(adapter="x"), "unsupported", "adapter", "not supported"),
-        (text(logit_bias={"5": 1}), "unsupported", "logit_bias", "not supported"),
         (chat(role="robot"), "invalid_request", "messages[0].role", "one of"),
-        (chat(role="tool"), "invalid_request", "messages", "no tools here"),
+        (chat(content="rude"), "invalid_request", "messages", "not here"),
         (chat(content=None), "invalid_request", "messages[0].content", "string"),
         (chat(contnet="x"), "invalid_request", "messages[0].contnet", "did you mean content?"),
         (

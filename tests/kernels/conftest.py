@@ -15,11 +15,6 @@ def reference():
     return ReferenceKernels()
 
 
-@pytest.fixture(scope="session")
-def native():
-    return CpuKernels(library.ThreadPool(NATIVE[0], 1))
-
-
 @pytest.fixture(scope="session", params=[*NATIVE, *REMOTE])
 def kernels(request, tmp_path_factory):
     if request.param in NATIVE:

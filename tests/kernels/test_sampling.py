@@ -51,6 +51,21 @@ def test_frequencies_over_seeds(native, options):
     assert_follows(drawn["token"].tolist(), scores[0].softmax(0))
 
 
+def test_frequencies_with_every_edit_at_once(native):
+    logits, bias = ops.values(7, 29), {4: 1.5, 9: -1.0}
+    options = {"logit_bias": bias, "top_n_sigma": 2.5, "temperature": 1.4, "frequency_penalty": 0.2}
+    options |= {"min_tokens": 9, "stop_token_ids": frozenset({6}), "lz_penalty": 0.1}
+    scores = logits.clone()
+    # The output so far is four of the prompt's first token.
+    scores[3] -= 4 * 0.2 + 0.1 * (1 * 2 + 2 * 1)
+    scores[list(bias)] += torch.tensor(list(bias.values()))
+    scores[6] = -torch.inf
+    scores[scores < scores.max() - 2.5 * scores[scores.isfinite()].std(correction=0)] = -torch.inf
+    records = [record(PROMPT, 9, seed=seed, **options) for seed in range(DRAWS)]
+    drawn = ops.sample(native, logits.expand(DRAWS, -1), records, position=4)
+    assert_follows(drawn["token"].tolist(), (scores / 1.4).softmax(0))
+
+
 def test_frequencies_over_positions():
     logits, key = ops.values(7, 29), noise_key(0)
     noise = [gumbel_noise(key % 2**32, key >> 32, position, 29) for position in range(DRAWS)]

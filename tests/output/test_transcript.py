@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from inferq_worker.job import Job
-from inferq_worker.output.text import Vocabulary
+from inferq_worker.job import Job, Pick
 from inferq_worker.output.transcript import Transcript
+from inferq_worker.vocabulary import Vocabulary
 from support.engines import record
 from support.tiny import byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -35,7 +35,7 @@ def transcribe(tokenizer, prompt, tokens, max_tokens=None, **options):
     job = Job("id", "hash", record(prompt, max_tokens or len(tokens), **options))
     transcript, events = Transcript(job, Vocabulary(tokenizer)), []
     for token in tokens:
-        events += transcript.append(0, token, None)
+        events += transcript.append(0, Pick(token), lambda pick: None)
         if transcript.choices[0].finish_reason:
             break
     extra, done = transcript.interrupt("cancelled"), transcript.done(None, None)

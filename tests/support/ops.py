@@ -5,6 +5,7 @@ from array import array
 
 import torch
 
+from inferq_worker.job import Dry, Pick
 from inferq_worker.kernels.batch import Extent
 from inferq_worker.kernels.interface import Attention, LayerCache, Norm, Projection
 from inferq_worker.runner.inputs import fill_batch
@@ -138,7 +139,7 @@ def sample(kernels, logits, records, position=0):
         sequence.blocks.append(0)
         sampler = Sampler(record)
         for _ in range(position):
-            sampler.observe(record.prompt_token_ids[0])
+            sampler.observe(Pick(record.prompt_token_ids[0]))
         sampler.request_draw(draws)
     fill_batch(batch, [Chunk(sequence, 0, 1, True) for sequence in sequences])
     return kernels.sample(filled(kernels, batch, Extent.SAMPLES, logits, torch.float32), draws)()
@@ -159,11 +160,18 @@ SAMPLING_OPTIONS = [
     {"temperature": 0, "repetition_penalty": 50},
     {"repetition_penalty": 0.1},
     {"min_tokens": 8, "stop_token_ids": frozenset({0, 2})},
+    {"top_n_sigma": 0.7, "temperature": 5, "logit_bias": {1: 4.0, 2: -100.0}},
+    {"top_n_sigma": 1.2, "temperature": 9, "min_tokens": 8, "stop_token_ids": frozenset({1})},
+    {"temperature": 0, "frequency_penalty": -2, "lz_penalty": 1, "repetition_penalty": 1.5},
+    {"dry": Dry(3, breakers=()), "logit_bias": {0: 12.0}, "presence_penalty": 1},
+    {"adaptive": True, "temperature": 50, "logit_bias": {1: 20.0}},
+    {"adaptive": True, "temperature": 2, "min_tokens": 8, "stop_token_ids": frozenset({1})},
 ]
 
 
 def assert_same_draws(found, expected, records, tolerance):
     assert found["token"].tolist() == expected["token"].tolist()
+    assert abs(found["entropy"] - expected["entropy"]).max() < 1e-4
     for ours, theirs, record in zip(found, expected, records, strict=True):
         if (count := record.options.top_logprobs) is not None:
             ours, theirs = read_logprob(ours, count), read_logprob(theirs, count)

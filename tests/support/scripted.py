@@ -16,13 +16,15 @@ from tokenizers import Tokenizer
 from inferq.protocol import Logprob
 from inferq_worker import commands
 from inferq_worker.intake.profile import Profile
+from inferq_worker.job import Pick
 from inferq_worker.loaded import LoadedModel
-from inferq_worker.output.text import Vocabulary
 from inferq_worker.sampling.draws import Draws
+from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.sampling.noise import noise_key
 from inferq_worker.scheduling import Resources, build_scheduler
 from inferq_worker.sizing import CPU_LIMITS, step_limits
 from inferq_worker.telemetry.spans import HostSpan
+from inferq_worker.vocabulary import Vocabulary
 
 VOCAB_SIZE = 320
 # It never draws the special tokens, nor these, which a prompt can use to make trouble.
@@ -105,7 +107,7 @@ class ScriptedRunner:
             for (sequence, state), (low, high) in zip(self._states.items(), keys, strict=True)
         }
         results = [
-            (token, None if sampler.top_logprobs is None else Logprob(token, -token / 7, []))
+            Pick(token, None if sampler.top_logprobs is None else Logprob(token, -token / 7, []))
             for token, sampler in zip(self._drawn.values(), samplers, strict=True)
         ]
         return lambda: results
@@ -149,6 +151,7 @@ def scripted_model(tokenizer, options, name="scripted", fingerprint="scripted", 
         fingerprint=fingerprint,
         kernels="scripted",
         exact=True,
+        grammars=Grammars(tokenizer, VOCAB_SIZE),
     )
 
 

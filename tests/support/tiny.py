@@ -11,7 +11,7 @@ from support.scripted import VOCAB_SIZE
 CORPUS = "the quick brown fox jumps over the lazy dog and then the other dogs stop there " * 4
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
-    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{% if m.content == 'rude' %}{{ raise_exception('not here') }}{% endif %}"
     "{% if m.tool_calls %}{{ m.tool_calls[0].name }}{% endif %}"
     "[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[{{ persona | default('assistant') }}]{% endif %}"

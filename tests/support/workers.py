@@ -116,6 +116,7 @@ def final_events(redis, keys, request_id):
         assert [event["type"] for event in events[:-1]] == ["start"] + ["token"] * (len(events) - 2)
         if events[-1]["type"] == "done":
             tokens = events[1:-1]
-            assert "".join(event["text"] for event in tokens) == events[-1]["text"]
+            content = [event for event in tokens if event["part"] == "content"]
+            assert "".join(event["text"] for event in content) == events[-1]["text"]
             assert [t for event in tokens for t in event["token_ids"]] == events[-1]["token_ids"]
     return events

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _require_extra() -> None:
-    for package in ("torch", "transformers", "structlog", "psutil", "jinja2"):
+    for package in ("torch", "transformers", "structlog", "psutil", "jinja2", "llguidance"):
         if not importlib.util.find_spec(package):
             raise InferqError(f"{package} is missing: install inferq with its [worker] extra")
 

@@ -9,7 +9,7 @@ import structlog
 
 from inferq.protocol import Snapshot
 from inferq_worker.generation import Branch
-from inferq_worker.job import Emission, Identity, Job
+from inferq_worker.job import Emission, Identity, Job, RefusalError
 from inferq_worker.loaded import LoadedModel
 from inferq_worker.roster import Roster
 from inferq_worker.runner.interface import Collect, DeviceLostError, StepTooLargeError
@@ -131,8 +131,8 @@ class Engine:
         self.scheduler.pace.observe(step, now - max(launched_at, self._settled_at))
         self._settled_at = now
         accepted = [
-            self.roster.accept(branch, token, logprob, now)
-            for branch, (token, logprob) in zip(drawing, drawn, strict=True)
+            self.roster.accept(branch, pick, now)
+            for branch, pick in zip(drawing, drawn, strict=True)
         ]
         self.roster.flush()
         self._telemetry.count_tokens(step, accepted)
@@ -152,9 +152,11 @@ class Engine:
             self.scheduler.isolate(step)
         else:
             cause = f"the model failed with {type(error).__name__}"
-            self.roster.fail(step[0].sequence, cause, "internal")
+            self.roster.fail(step[0].sequence, RefusalError(None, cause, "internal"))
 
     def _fail_stuck(self) -> None:
         stuck = (self.scheduler.running or self.scheduler.waiting)[0]
         state = f"{stuck.computed} of {stuck.known} tokens computed; {self.scheduler.describe()}"
-        self.roster.fail(stuck, f"the request cannot run: {state}", "no_progress")
+        self.roster.fail(
+            stuck, RefusalError(None, f"the request cannot run: {state}", "no_progress")
+        )

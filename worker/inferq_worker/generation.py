@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from inferq.protocol import Event, Logprob, Metrics, Token, Usage
-from inferq_worker.job import HistoryToken, Identity, Job
-from inferq_worker.output.text import Vocabulary
+from inferq.protocol import Event, Metrics, Token, Usage
+from inferq_worker.job import HistoryToken, Identity, Job, Pick
 from inferq_worker.output.transcript import Transcript
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Origin, Sequence
+from inferq_worker.vocabulary import Vocabulary
 
 
 @dataclass(eq=False, slots=True)
@@ -24,13 +24,12 @@ class Branch:
     def ended(self) -> bool:
         return self.generation.transcript.choices[self.index].finish_reason is not None
 
-    def accept(self, token: int, logprob: Logprob | None, now: float) -> list[Token]:
+    def accept(self, pick: Pick, now: float) -> list[Token]:
         generation = self.generation
         if generation.first_token_at is None:
             generation.first_token_at = now
-        self.sequence.receive(token)
-        self.sampler.observe(token)
-        return generation.transcript.append(self.index, token, logprob)
+        self.sequence.receive(pick.token)
+        return generation.transcript.append(self.index, pick, self.sampler.observe)
 
 
 class Generation:
@@ -38,16 +37,16 @@ class Generation:
         record, options = job.record, job.record.options
         origin = Origin(job.request_class, record.cache_salt, record.in_session, options.n)
         self.job = job
+        self.transcript = Transcript(job, vocabulary)
         self.branches = [
             Branch(
                 self,
                 index,
                 Sequence(record.prompt_token_ids, options.max_tokens, origin),
-                Sampler(record, index),
+                Sampler(record, index, choice.place, vocabulary, job.matcher),
             )
-            for index in range(options.n)
+            for index, choice in enumerate(self.transcript.choices)
         ]
-        self.transcript = Transcript(job, vocabulary)
         self.deadline = job.enqueued_at + (record.timeout_s or math.inf)
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -84,10 +83,9 @@ class Generation:
 
     def _replay(self, history: list[HistoryToken]) -> None:
         self.transcript.start(self._identity)
-        for index, token, logprob in history:
-            self.branches[index].sequence.tokens.append(token)
-            self.branches[index].sampler.observe(token)
-            self.transcript.append(index, token, logprob)
+        for index, pick in history:
+            self.branches[index].sequence.tokens.append(pick.token)
+            self.transcript.append(index, pick, self.branches[index].sampler.observe)
 
 
 def _ms(seconds: float) -> float:

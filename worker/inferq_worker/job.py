@@ -2,14 +2,53 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from inferq.protocol import NORMAL_CLASS, Error, Event, Logprob
+from inferq.protocol import NORMAL_CLASS, Error, Event, Logprob, RepetitionDetection
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 RECORD_VERSION = 1
 # Dividing by a lower temperature would overflow, and could only ever pick the best token.
 GREEDY_BELOW = 1e-5
+
+
+class Dry(msgspec.Struct, frozen=True):
+    multiplier: float
+    base: float = 1.75
+    allowed_length: int = 2
+    breakers: tuple[str | int, ...] = ("\n", ":", '"', "*")
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    # The request field that asked for it, and its text in llguidance's form.
+    field: str
+    source: str
+    # False if it only shapes tool calls, amid free text.
+    whole_answer: bool = True
+
+
+class Thinking(msgspec.Struct, frozen=True, kw_only=True):
+    opener: str
+    closer: str
+    # The prompt ends inside it.
+    open_at_start: bool = False
+    # Whether a grammar lets the model open it.
+    welcome: bool = True
+    budget: int | None = None
+
+
+class Calls(msgspec.Struct, frozen=True, kw_only=True):
+    """How tool calls are written, and to which tools. With no names, the opener is banned."""
+
+    format: str
+    opener: str
+    closer: str
+    names: frozenset[str] = frozenset()
+    parallel: bool = True
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,7 +62,20 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    top_n_sigma: float = 0.0
+    logit_bias: dict[int, float] = {}
+    adaptive: bool = False
     repetition_penalty: float = 1.0
+    repetition_window: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    lz_penalty: float = 0.0
+    dry: Dry | None = None
+    loops: RepetitionDetection | None = None
+    grammar: Grammar | None = None
+    thinking: Thinking | None = None
+    calls: Calls | None = None
+    fence: str = "```"
     seed: int = 0
     n: int = 1
     top_logprobs: int | None = None
@@ -56,8 +108,16 @@ class Identity(msgspec.Struct, frozen=True):
     fingerprint: str
 
 
-# The index of its choice, the token, and its logprob.
-HistoryToken = tuple[int, int, Logprob | None]
+class Pick(NamedTuple):
+    """A drawn token, with all that later tokens and events need from its logits."""
+
+    token: int
+    logprob: Logprob | None = None
+    low_entropy: bool = False
+
+
+# With the index of its choice.
+HistoryToken = tuple[int, Pick]
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +133,8 @@ class Job:
     # The tokens of earlier attempts. `None` until one has sent the `start` event.
     history: list[HistoryToken] | None = None
     request_class: str = NORMAL_CLASS
+    # The record's grammar, compiled before the job reaches the engine. Choices use copies.
+    matcher: "LLMatcher | None" = None
 
 
 Emission = tuple[Job, Event]

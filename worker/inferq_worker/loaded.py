@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from inferq_worker.intake.profile import Profile
-from inferq_worker.output.text import Vocabulary
+from inferq_worker.job import Job
 from inferq_worker.runner.interface import Runner
+from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,13 @@ class LoadedModel:
     fingerprint: str
     kernels: str
     exact: bool
+    grammars: Grammars
+
+    def equip(self, job: Job) -> None:
+        """The slow part of a job's start, for a thread other than the engine's. It may refuse."""
+        options = job.record.options
+        if options.grammar:
+            job.matcher = self.grammars.compile(options.grammar)
+        for marked in (options.thinking, options.calls):
+            if marked:
+                self.vocabulary.completions(marked.opener)

@@ -12,12 +12,13 @@ from inferq_worker.models.defaults import eos_token_ids, request_defaults
 from inferq_worker.models.files import ModelFiles
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.models.weights import Checkpoint, Weights
-from inferq_worker.output.text import Vocabulary
 from inferq_worker.runner.cache import bytes_per_token
 from inferq_worker.runner.model_runner import ModelRunner, is_out_of_memory
+from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.scheduling import Resources, build_scheduler
 from inferq_worker.settings import ModelOptions
 from inferq_worker.sizing import cache_blocks, context_length, step_limits
+from inferq_worker.vocabulary import Vocabulary
 
 
 def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
@@ -52,6 +53,7 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
         fingerprint=fingerprint.result(),
         kernels=device.kernels.name,
         exact=device.kernels.exact,
+        grammars=Grammars(tokenizer.backend_tokenizer, shape.vocab_size),
     )
 
 

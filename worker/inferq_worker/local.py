@@ -60,6 +60,7 @@ def generate(model: LoadedModel, records: Iterable[Record]) -> list[Done]:
     engine = Engine(model, "local", collect)
     jobs = [Job(str(index), "", record) for index, record in enumerate(records)]
     for job in jobs:
+        model.equip(job)
         engine.pending.submit(job)
     burst(engine)
     return [results[job] for job in jobs]

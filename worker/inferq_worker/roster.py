@@ -4,15 +4,15 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
-from inferq.protocol import Event, FinishReason, Logprob, RequestSnapshot
+from inferq.protocol import Event, FinishReason, RequestSnapshot
 from inferq_worker.generation import Branch, Generation
-from inferq_worker.job import Emission, Identity, Job, RefusalError
-from inferq_worker.output.text import Vocabulary
+from inferq_worker.job import Emission, Identity, Job, Pick, RefusalError
 from inferq_worker.sampling.draws import NO_TOKEN
 from inferq_worker.scheduler.pending import Arrivals
 from inferq_worker.scheduler.scheduler import Scheduler
 from inferq_worker.scheduler.sequence import Sequence, Step
 from inferq_worker.telemetry.recorder import Telemetry
+from inferq_worker.vocabulary import Vocabulary
 
 
 class Roster:
@@ -56,27 +56,26 @@ class Roster:
                 self._send(generation, generation.begin(time.monotonic()))
         self.flush()
 
-    def accept(self, branch: Branch, token: int, logprob: Logprob | None, now: float) -> bool:
+    def accept(self, branch: Branch, pick: Pick, now: float) -> bool:
         """False if the token came too late for its request, or is none."""
         generation = branch.generation
         if branch.sequence not in self.branches:
             return False
-        if token == NO_TOKEN:
-            cause = "no token can be drawn: all are banned, or the logits are not finite"
-            self.fail(branch.sequence, cause, "internal")
+        if pick.token == NO_TOKEN:
+            self.fail(branch.sequence, branch.sampler.explain_failure())
             return False
         self.tokens += 1
-        self._send(generation, branch.accept(token, logprob, now))
+        self._send(generation, branch.accept(pick, now))
         if branch.ended:
             self._retire(branch)
             if all(other.ended for other in generation.branches):
                 self._finish(generation)
         return True
 
-    def fail(self, sequence: Sequence, cause: str, code: str) -> None:
+    def fail(self, sequence: Sequence, refusal: RefusalError) -> None:
         if branch := self.branches.get(sequence):
             generation = branch.generation
-            self._send(generation, [generation.transcript.fail(RefusalError(None, cause, code))])
+            self._send(generation, [generation.transcript.fail(refusal)])
             self._telemetry.commit(self._snapshot(generation))
             self._close(generation)
             self.completions += 1

@@ -9,6 +9,7 @@ from msgspec import Meta, structs
 from inferq.cli.options import Count, QueueOptions, about
 from inferq.errors import InferqError
 from inferq.protocol import CLASS_PATTERN
+from inferq_worker.intake.profile import Rules
 from inferq_worker.scheduler.fairness import DEFAULT_WEIGHTS
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,6 +26,10 @@ _Fraction = Annotated[float, Meta(gt=0, le=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e8)]
 _Duration = Annotated[float, Meta(gt=0, le=1e8)]
 _Lease = Annotated[float, Meta(ge=2, le=86_400)]
+_Budget = Annotated[int, Meta(ge=0, le=2**30)]
+_Marker = Annotated[str, Meta(pattern=r"^\S{1,64}$")]
+_Markers = Annotated[str, Meta(pattern=r"^\S{1,64} \S{1,64}$")]
+_ToolFormat = Literal["tool_call", "llama3"]
 _LogLevel = Literal["debug", "info", "warning", "error"]
 _LogFormat = Literal["auto", "console", "json"]
 
@@ -90,6 +95,30 @@ class WorkerOptions(ModelOptions, kw_only=True):
     log_format: Annotated[_LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
     classes: Annotated[str, about("The classes to serve, with their weights.")] = _CLASSES
     telemetry: Annotated[bool, about("Lanes, phases and metrics. On by default.")] = True
+
+    adaptive_sampling: Annotated[bool, about("For requests that do not say.")] = False
+    repetition_detection: Annotated[bool, about("For requests that do not say.")] = False
+    spontaneous_thinking_budget: Annotated[_Budget, about("For unasked thinking; 0: none.")] = 256
+    thinking_markers: Annotated[_Markers | None, about("Two, with a space between.")] = None
+    tool_format: Annotated[_ToolFormat | None, about("tool_call or llama3.")] = None
+    tool_markers: Annotated[_Markers | None, about("Two, with a space between.")] = None
+    code_fence: Annotated[_Marker, about("What opens and closes code.")] = "```"
+
+    def rules(self) -> Rules:
+        def pair(markers: str | None) -> tuple[str, str] | None:
+            return markers.partition(" ")[::2] if markers else None
+
+        return Rules(
+            max_request_bytes=self.max_request_bytes,
+            timeout_s=self.request_timeout,
+            adaptive_sampling=self.adaptive_sampling,
+            repetition_detection=self.repetition_detection,
+            spontaneous_thinking_budget=self.spontaneous_thinking_budget,
+            thinking_markers=pair(self.thinking_markers),
+            tool_format=self.tool_format,
+            tool_markers=pair(self.tool_markers),
+            code_fence=self.code_fence,
+        )
 
     def class_weights(self) -> Mapping[str, float]:
         weights = {}

@@ -64,6 +64,8 @@ def _input(options: AskOptions) -> dict[str, object]:
 def _show(event: object, as_json: bool) -> None:
     if as_json:
         print(json.dumps(msgspec.to_builtins(event)), flush=True)
+    elif isinstance(event, Token) and event.part == "thinking":
+        print(printable(event.text), end="", flush=True, file=sys.stderr)
     elif isinstance(event, Token):
         print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
     elif isinstance(event, Done):

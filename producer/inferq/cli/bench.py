@@ -5,17 +5,18 @@ import json
 import math
 import random
 import time
-from itertools import pairwise
-from typing import Annotated
+from itertools import cycle, pairwise
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from inferq.async_client import AsyncClient
 from inferq.cli.options import Command, Count, QueueOptions, about
-from inferq.errors import NoWorkerError
+from inferq.errors import InferqError, NoWorkerError
 from inferq.protocol import Token
 
+Fields = dict[str, Any]
 _Counts = Annotated[str, Meta(pattern=r"^[1-9]\d{0,4}(,[1-9]\d{0,4})*$")]
 
 
@@ -24,6 +25,9 @@ class BenchOptions(QueueOptions, kw_only=True):
     prompt_tokens: Annotated[Count, about("Random tokens in each prompt.")] = 128
     output_tokens: Annotated[Count, about("Greedy tokens in each answer.")] = 64
     rounds: Annotated[Count, about("The round of median throughput is reported.")] = 3
+    fields: Annotated[
+        str, about("A JSON object of fields for every request, or a list of them.")
+    ] = "{}"
     json: Annotated[bool, about("Print a line of JSON for each row.")] = False
 
 
@@ -46,11 +50,12 @@ async def _bench(options: BenchOptions) -> None:
         ready = [status for status in (await client.workers()).values() if status.state == "ready"]
         if not ready:
             raise NoWorkerError(f"no worker is ready on queue {options.queue!r}")
+        variants = _variants(options.fields)
         vocabulary = range(ready[0].limits["vocab_size"])
         if not options.json:
             print(f"{ready[0].model}, {len(ready)} worker(s), {ready[0].kernels} kernels")
             print("streams  tokens/s   first token p50, p99 (ms)   between tokens p50, p99 (ms)")
-        await _round(client, [[0]], 2)
+        await _round(client, [[0]], 2, variants)
         for streams in map(int, options.streams.split(",")):
             rounds = []
             for _ in range(options.rounds):
@@ -58,7 +63,7 @@ async def _bench(options: BenchOptions) -> None:
                 prompts = [
                     random.choices(vocabulary, k=options.prompt_tokens) for _ in range(streams)
                 ]
-                rounds.append(await _round(client, prompts, options.output_tokens))
+                rounds.append(await _round(client, prompts, options.output_tokens, variants))
             median = sorted(rounds, key=lambda one: one.tokens_per_s)[(len(rounds) - 1) // 2]
             print(
                 json.dumps(msgspec.to_builtins(median)) if options.json else _row(median),
@@ -66,16 +71,25 @@ async def _bench(options: BenchOptions) -> None:
             )
 
 
-async def _round(client: AsyncClient, prompts: list[list[int]], tokens: int) -> Measurement:
-    async def arrivals(prompt: list[int]) -> list[float]:
-        ticket = await client.submit(
-            prompt_token_ids=prompt, max_tokens=tokens, temperature=0, ignore_eos=True
-        )
+def _variants(text: str) -> list[Fields]:
+    try:
+        given: Any = msgspec.json.decode(text, type=Fields | list[Fields])
+    except msgspec.DecodeError as error:
+        raise InferqError(f"--fields: {error}") from None
+    return (given or [{}]) if isinstance(given, list) else [given]
+
+
+async def _round(
+    client: AsyncClient, prompts: list[list[int]], tokens: int, variants: list[Fields]
+) -> Measurement:
+    async def arrivals(prompt: list[int], fields: Fields) -> list[float]:
+        usual = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        ticket = await client.submit(usual | fields, prompt_token_ids=prompt)
         events = client.stream(ticket)
-        return [time.perf_counter() async for event in events if isinstance(event, Token)]
+        return [time.perf_counter() async for e in events if isinstance(e, Token) and e.token_ids]
 
     started = time.perf_counter()
-    streams = await asyncio.gather(*map(arrivals, prompts))
+    streams = await asyncio.gather(*map(arrivals, prompts, cycle(variants)))
     seconds = time.perf_counter() - started
     firsts = [times[0] - started for times in streams]
     gaps = [later - earlier for times in streams for earlier, later in pairwise(times)]

@@ -14,7 +14,7 @@ from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Outbox
 from inferq_worker.intake.profile import Prepared
-from inferq_worker.job import RECORD_VERSION, Job, Record, RefusalError
+from inferq_worker.job import RECORD_VERSION, Job, Pick, Record, RefusalError
 
 log = structlog.get_logger()
 
@@ -30,13 +30,20 @@ class Admission:
     """One line of entries, in order. A worker has two, so large requests hold up no small ones."""
 
     def __init__(
-        self, link: Link, ledger: Ledger, outbox: Outbox, ability: Ability, prepare: Prepare
+        self,
+        link: Link,
+        ledger: Ledger,
+        outbox: Outbox,
+        ability: Ability,
+        prepare: Prepare,
+        equip: Callable[[Job], None],
     ) -> None:
         self._link = link
         self._ledger = ledger
         self._outbox = outbox
         self._ability = ability
         self._prepare = prepare
+        self._equip = equip
         self._line: SimpleQueue[tuple[Claim, bytes]] = SimpleQueue()
 
     def put(self, claim: Claim, payload: bytes) -> None:
@@ -103,10 +110,7 @@ class Admission:
         job.cancelled, job.request_class = bool(cancelled), class_of(claim.stream)
         if stored_events:
             tokens = [_decode_token(event) for event in stored_events[1:]]
-            job.history = [
-                (t.index or 0, t.token_ids[0], t.logprobs[0] if t.logprobs else None)
-                for t in tokens
-            ]
+            job.history = [(t.index or 0, _pick(t)) for t in tokens if t.token_ids]
             log.info("taking over", request=claim.id, tokens=len(tokens), attempts=attempts)
         if refusal := self._obstacle(claim, job, stored_fingerprint.decode()):
             seq = 1 if claim.blocking else claim.inherited + 1
@@ -130,7 +134,16 @@ class Admission:
         ):
             cause = "the request's worker is gone, and no other has its model and context length"
             return RefusalError(None, cause, "model_changed")
+        try:
+            self._equip(job)
+        except RefusalError as refusal:
+            return refusal
         return None
+
+
+def _pick(event: Token) -> Pick:
+    logprob = event.logprobs[0] if event.logprobs else None
+    return Pick(event.token_ids[0], logprob, event.low_entropy)
 
 
 def _dead_letter(claim: Claim, prepared: Prepared, payload: bytes, reason: str, cause: str) -> str:

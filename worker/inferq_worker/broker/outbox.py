@@ -20,6 +20,8 @@ _WATCH_EVERY_S = 0.05
 _RENEW_EVERY_S = 0.5
 # A call blocks all of Redis, so a backlog of events goes in parts.
 _MAX_EVENTS = 4096
+# Its quotes would be escaped inside a string.
+_NO_TOKEN = '"token_ids":[]'
 
 _encode = msgspec.json.Encoder().encode
 
@@ -102,7 +104,11 @@ class Outbox:
         ending, sent = claim.ending, claim.sent
         # An interruption lets choices out of turn, so those events must not land without the last.
         whole = ending and claim.choices > 1
-        events = claim.events[sent : None if whole else sent + share]
+        end = len(claim.events) if whole else sent + share
+        # A new owner goes on from a whole token, so a token's events land together.
+        while end < len(claim.events) and _NO_TOKEN in claim.events[end - 1]:
+            end += 1
+        events = claim.events[sent:end]
         if sent + len(events) < len(claim.events):
             ending = None
             self._wake.set()

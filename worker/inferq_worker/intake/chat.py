@@ -9,7 +9,19 @@ from typing import Any
 import jinja2
 
 from inferq_worker.intake.parsing import unknown_field
-from inferq_worker.job import RefusalError
+from inferq_worker.intake.profile import Rules
+from inferq_worker.intake.tool_prompt import (
+    Message,
+    calls_as_text,
+    checked_calls,
+    describe_tools,
+    results_as_text,
+    with_instructions,
+)
+from inferq_worker.job import Calls, RefusalError
+from inferq_worker.tool_formats import FORMATS, ToolFormat, format_of_template
+
+Variables = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool", "developer")
 # Most templates pair a result with its call by order, so `tool_call_id` may go unused.
@@ -20,17 +32,28 @@ _SWITCHES = ("add_generation_prompt", "continue_final_message")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, rules: Rules) -> None:
         self._tokenizer = tokenizer
-        source = tokenizer.chat_template
-        self._source: str = (source.get("default") if isinstance(source, dict) else source) or ""
-        self._words = set(re.findall(r"\w+", self._source))
+        sources = tokenizer.chat_template or ""
+        sources = sources if isinstance(sources, dict) else {"default": sources}
+        self.source: str = sources.get("default") or ""
+        self._words = set(re.findall(r"\w+", self.source))
         # Among these is `chat_template`: a request must not bring code of its own.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._variables = _names(self._source) - {"messages", *arguments}
+        self.variables = _names(self.source) - {"messages", *arguments}
+        tool_source = sources.get("tool_use") or self.source
+        found = format_of_template(tool_source)
+        # Calls in a format that cannot be read back must not be asked for.
+        self._knows_tools = bool(found or rules.tool_format or rules.tool_markers)
+        self._knows_tools &= "tools" in _names(tool_source)
+        kind = FORMATS[rules.tool_format] if rules.tool_format else found or ToolFormat
+        opener, closer = rules.tool_markers or kind.markers
+        self.style = kind(Calls(format=kind.name, opener=opener, closer=closer))
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        if not self._source:
+    def render(
+        self, messages: list[Message], variables: dict[str, Any], tools: list[dict[str, Any]]
+    ) -> str:
+        if not self.source:
             cause = "this model has no chat template; send prompt instead"
             raise RefusalError("messages", cause, "unsupported")
         if not messages:
@@ -40,14 +63,47 @@ class ChatTemplate:
         ]
         variables = self._checked(variables)
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+        if tools and self._knows_tools:
+            variables["tools"] = tools
+        conversation = self._spell_out_calls(conversation, variables)
+        if tools and self._drops_tools(conversation, variables):
+            variables.pop("tools", None)
+            conversation = self._describe(tools, conversation, variables)
         text = self._apply(conversation, variables)
-        for name in ("name", "tool_calls"):
-            having = [i for i, message in enumerate(conversation) if name in message]
-            if having and text == self._apply_without(name, conversation, variables):
-                raise RefusalError(f"messages[{having[0]}].{name}", _DROPPED, "unsupported")
+        named = [i for i, m in enumerate(conversation) if "name" in m and m["role"] != "tool"]
+        if named and text == self._apply_without("name", conversation, variables):
+            raise RefusalError(f"messages[{named[0]}].name", _DROPPED, "unsupported")
         return text
 
-    def _apply(self, conversation: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def _spell_out_calls(self, conversation: list[Message], variables: Variables) -> list[Message]:
+        """Earlier calls and results go in as text where the template has no place for them."""
+        has_results = any(message["role"] == "tool" for message in conversation)
+        if not (has_results or any("tool_calls" in message for message in conversation)):
+            return conversation
+        text = self._try(conversation, variables) if self._knows_tools else None
+        if text is None or text == self._apply_without("tool_calls", conversation, variables):
+            conversation = calls_as_text(conversation, self.style)
+            text = self._try(conversation, variables) if self._knows_tools else None
+        emptied = [m | {"content": "?"} if m["role"] == "tool" else m for m in conversation]
+        if text is None or (has_results and text == self._try(emptied, variables)):
+            conversation = results_as_text(conversation)
+        return conversation
+
+    def _drops_tools(self, conversation: list[Message], variables: Variables) -> bool:
+        """Some templates show tools only in some modes."""
+        without = variables | {"tools": None}
+        return self._try(conversation, variables) == self._try(conversation, without)
+
+    def _describe(
+        self, tools: list[dict[str, Any]], conversation: list[Message], variables: Variables
+    ) -> list[Message]:
+        instructions = describe_tools(tools, self.style)
+        described = with_instructions(conversation, instructions, system=True)
+        if instructions in (self._try(described, variables) or ""):
+            return described
+        return with_instructions(conversation, instructions, system=False)
+
+    def _apply(self, conversation: list[Message], variables: Variables) -> str:
         try:
             return str(
                 self._tokenizer.apply_chat_template(conversation, tokenize=False, **variables)
@@ -56,11 +112,14 @@ class ChatTemplate:
             raise RefusalError("messages", f"the chat template refused them: {error}") from None
 
     def _apply_without(
-        self, name: str, conversation: list[dict[str, Any]], variables: dict[str, Any]
+        self, name: str, conversation: list[Message], variables: Variables
     ) -> str | None:
         stripped = [{k: v for k, v in message.items() if k != name} for message in conversation]
+        return self._try(stripped, variables)
+
+    def _try(self, conversation: list[Message], variables: Variables) -> str | None:
         with suppress(RefusalError):
-            return self._apply(stripped, variables)
+            return self._apply(conversation, variables)
         return None
 
     def _checked(self, variables: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +128,7 @@ class ChatTemplate:
             field = f"chat_template_kwargs.{name}"
             if name in _SWITCHES and not isinstance(value, bool):
                 raise RefusalError(field, "must be true or false")
-            if name not in _SWITCHES and name not in self._variables:
+            if name not in _SWITCHES and name not in self.variables:
                 raise RefusalError(field, "is not a variable of this model's chat template")
         return given
 
@@ -90,6 +149,8 @@ class ChatTemplate:
             raise RefusalError(f"{path}.role", f"must be one of {', '.join(_ROLES)}")
         if role == "developer" and role not in self._words:
             role = "system"
+        if "tool_calls" in extras:
+            extras["tool_calls"] = checked_calls(f"{path}.tool_calls", extras["tool_calls"])
         if content is None and role == "assistant":
             content = ""
         return {"role": role, "content": _text(f"{path}.content", content), **extras}

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from inferq_worker.job import RefusalError
 MAX_METADATA_BYTES = 65_536
 MAX_NESTING = 64
 
+_T = TypeVar("_T")
 Fields = dict[str, msgspec.Raw]
 
 # Lax decoders take 12.0 and "12" for 12, which is all that some languages can send.
@@ -23,27 +24,26 @@ _DECODERS = {
     field.name: msgspec.json.Decoder(field.type, strict=False)
     for field in msgspec.structs.fields(Request)
 }
-_MAPS = {"chat_template_kwargs"}
-_LISTS = {"stop", "stop_token_ids"}
+# PHP and Lua have one empty container for both, and for these it asks for nothing.
+_CONTAINERS = {"chat_template_kwargs", "logit_bias", "stop", "stop_token_ids", "tools"}
+_FREE_FORM = {"metadata", "messages", "chat_template_kwargs", "response_format", "tools"}
 
 # What other servers call our fields, where the nearest spelling would mislead.
 _ELSEWHERE = dict.fromkeys(
     ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict"), "max_tokens"
-) | {"stop_sequences": "stop"}
+) | {
+    "stop_sequences": "stop",
+    "guided_json": "response_format",
+    "json_schema": "response_format",
+    "functions": "tools",
+}
 
 # Names that the protocol reserves, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("input", "query", "documents", "webhook", "regex", "choice", "grammar"), ()),
-    **dict.fromkeys(("enable_thinking", "thinking_budget"), ()),
+    **dict.fromkeys(("input", "query", "documents", "webhook"), ()),
     **dict.fromkeys(("pooling", "normalize", "truncate", "encoding_format"), ()),
-    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_sequence_breakers"), ()),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "lz_penalty"), (0,)),
-    **dict.fromkeys(("dry_multiplier", "top_n_sigma", "repetition_penalty_window"), (0,)),
-    **dict.fromkeys(("adaptive_sampling", "repetition_detection", "speculate"), (False,)),
-    **dict.fromkeys(("logit_bias", "tools"), ([], {})),
+    "speculate": (False,),
     "adapter": ("base",),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
 }
 
 
@@ -78,6 +78,14 @@ def parse_request(payload: bytes) -> Request:
     if request.id is not None and not re.fullmatch(ID_PATTERN, request.id):
         raise RefusalError("id", "must be 1 to 128 of A-Z a-z 0-9 _ . : -")
     return request
+
+
+def convert(field: str, value: object, kind: type[_T]) -> _T:
+    """A free-form part of a request, as a struct."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _complaint(field, error) from None
 
 
 def unknown_field(path: str, name: str, known: Iterable[str]) -> RefusalError:
@@ -117,21 +125,24 @@ def _explain(payload: bytes) -> RefusalError | None:
 
 
 def _decode_field(name: str, raw: msgspec.Raw) -> Any:
-    # PHP and Lua have one empty container for both.
-    if (name in _MAPS or name in _LISTS) and re.fullmatch(rb'\[\s*\]|\{\s*\}|""', raw):
+    if name in _CONTAINERS and re.fullmatch(rb'\[\s*\]|\{\s*\}|""', raw):
         return None
     if name == "metadata" and len(raw) > MAX_METADATA_BYTES:
         raise RefusalError(name, f"is over {MAX_METADATA_BYTES} bytes", "too_large")
     try:
         value = _DECODERS[name].decode(raw)
-        if name in ("metadata", "messages", "chat_template_kwargs"):
+        if name in _FREE_FORM:
             _check_nesting(value, MAX_NESTING)
     except RecursionError:
         raise RefusalError(name, f"nested deeper than {MAX_NESTING}", "too_large") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        cause = str(error).replace("`", "").replace(" - at $", f" at {name}")
-        raise RefusalError(name, cause[0].lower() + cause[1:]) from None
+        raise _complaint(name, error) from None
     return value
+
+
+def _complaint(field: str, error: Exception) -> RefusalError:
+    cause = str(error).replace("`", "").replace(" - at $", f" at {field}")
+    return RefusalError(field, cause[0].lower() + cause[1:])
 
 
 def _check_nesting(value: object, depth: int) -> None:

@@ -5,10 +5,12 @@ from typing import Any
 import msgspec
 
 from inferq.protocol import VERSION, Done, Request, Usage, request_hash
+from inferq_worker.intake.grammar import answer_rule
 from inferq_worker.intake.options import resolve_options
 from inferq_worker.intake.parsing import parse_request, read_label
 from inferq_worker.intake.profile import Prepared, Profile, Rules
 from inferq_worker.intake.prompt import Prompts
+from inferq_worker.intake.tools import Toolbox
 from inferq_worker.job import Record, RefusalError, verbatim
 
 TASKS = ("generate", "render")
@@ -20,16 +22,18 @@ class Preparer:
     def __init__(self, tokenizer: Any, profile: Profile, rules: Rules) -> None:
         self._profile = profile
         self._rules = rules
-        self._prompts = Prompts(tokenizer, profile.vocab_size)
+        self._tokenizer = tokenizer
+        self._prompts = Prompts(tokenizer, profile.vocab_size, rules)
 
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
         request_id, metadata = read_label(payload)
         label = Prepared(request_id or entry_id, request_hash(payload))
         try:
             request = self._parse(payload)
+            toolbox = Toolbox(request, self._prompts.template.style.calls, self._tokenizer)
             if request.task == "render":
                 return _answered(label, self._render(request, label, metadata))
-            record = self._record(request, f"{label.id} {entry_id}", metadata)
+            record = self._record(request, toolbox, f"{label.id} {entry_id}", metadata)
         except RefusalError as refusal:
             return _answered(label, refusal.event(label.id, label.request_hash, 1, metadata))
         return msgspec.structs.replace(label, record=record)
@@ -48,13 +52,23 @@ class Preparer:
             raise RefusalError("model", f"this queue serves {self._profile.model}")
         return request
 
-    def _record(self, request: Request, origin: str, metadata: str | None) -> Record:
+    def _record(
+        self, request: Request, toolbox: Toolbox, origin: str, metadata: str | None
+    ) -> Record:
         profile = self._profile
         prompt = self._prompts.read(request, profile.context - 1, profile.context_limit)
-        self._prompts.check_vocabulary("stop_token_ids", request.stop_token_ids or [])
+        for field in ("stop_token_ids", "logit_bias", "dry_sequence_breakers"):
+            tokens = [token for token in getattr(request, field) or () if isinstance(token, int)]
+            self._prompts.check_vocabulary(field, tokens)
+        options = resolve_options(request, profile, self._rules, len(prompt.token_ids), origin)
         return Record(
             prompt_token_ids=prompt.token_ids,
-            options=resolve_options(request, profile, len(prompt.token_ids), origin),
+            options=msgspec.structs.replace(
+                options,
+                grammar=toolbox.grammar(answer_rule(request)),
+                calls=toolbox.calls,
+                thinking=self._prompts.thinker.resolve(request, prompt.token_ids),
+            ),
             stream=request.stream is not False,
             timeout_s=request.timeout_s or self._rules.timeout_s,
             metadata_json=metadata,

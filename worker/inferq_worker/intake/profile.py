@@ -19,8 +19,15 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 class Rules(msgspec.Struct, frozen=True):
     """The operator's part."""
 
-    max_request_bytes: int
+    max_request_bytes: int = 8 << 20
     timeout_s: float | None = None
+    adaptive_sampling: bool = False
+    repetition_detection: bool = False
+    spontaneous_thinking_budget: int = 256
+    thinking_markers: tuple[str, str] | None = None
+    tool_format: str | None = None
+    tool_markers: tuple[str, str] | None = None
+    code_fence: str = "```"
 
 
 class Prepared(msgspec.Struct, frozen=True):

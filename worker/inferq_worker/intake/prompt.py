@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from inferq.protocol import Request
 from inferq_worker.intake.chat import ChatTemplate
+from inferq_worker.intake.profile import Rules
+from inferq_worker.intake.thinking import Thinker
 from inferq_worker.job import RefusalError
 
 _INPUTS = ("messages", "prompt", "prompt_token_ids")
@@ -18,10 +20,11 @@ class Prompt(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, rules: Rules) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._template = ChatTemplate(tokenizer)
+        self.template = ChatTemplate(tokenizer, rules)
+        self.thinker = Thinker(tokenizer, self.template.source, rules)
 
     def read(self, request: Request, limit: int, limit_name: str) -> Prompt:
         given = [name for name in _INPUTS if getattr(request, name) is not None]
@@ -31,9 +34,9 @@ class Prompts:
         (field,) = given
         if request.chat_template_kwargs and field != "messages":
             raise RefusalError("chat_template_kwargs", f"applies to messages, not to {field}")
-        text = request.prompt
+        wish, text = self.thinker.wish(request), request.prompt
         if request.messages is not None:
-            text = self._template.render(request.messages, request.chat_template_kwargs or {})
+            text = self._render(request, request.messages, wish)
         token_ids, whole = request.prompt_token_ids or [], True
         if text:
             # A template writes its own BOS, and so does a producer that applied one.
@@ -56,6 +59,19 @@ class Prompts:
             raise RefusalError(
                 field, f"token {largest} is past the vocabulary of {self._vocab_size}"
             )
+
+    def _render(self, request: Request, messages: list[dict[str, Any]], thinks: bool | None) -> str:
+        variables = request.chat_template_kwargs or {}
+        switchable = "enable_thinking" in self.template.variables
+        if switchable and thinks is not None:
+            variables = variables | {"enable_thinking": thinks}
+        text = self.template.render(messages, variables, request.tools or [])
+        # With no switch in the template, thinking is asked for by opening it.
+        fresh_turn = not variables.keys() & {"add_generation_prompt", "continue_final_message"}
+        if request.enable_thinking and self.thinker.markers and not switchable and fresh_turn:
+            opener = self.thinker.markers[0]
+            return text if text.rstrip().endswith(opener) else text + opener
+        return text
 
     def _encode(self, text: str, add_special: bool, limit: int) -> tuple[list[int], bool]:
         """Stops at a start of the text that is already too long, so the cost is the limit's."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from inferq_worker.kernels.batch import Extent, Rows
 from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
-from inferq_worker.sampling.draws import DRAWN, NO_LOGPROBS, NO_TOKEN, Drawn, Draws
+from inferq_worker.sampling.draws import DRAWN, NO_LOGPROBS, NO_TOKEN, Drawn, Draws, Edit
 from inferq_worker.sampling.noise import gumbel_noise
 
 # Weights are widened to fp32 this many values at a time.
@@ -81,10 +81,12 @@ class ReferenceKernels(Kernels):
 
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
         drawn = np.zeros(len(draws), DRAWN)
-        lists = torch.tensor(draws.lists)
+        words = torch.frombuffer(draws.edits.words, dtype=torch.int32)
         rows = logits.data[: len(draws)].cpu()
         for raw, draw, result in zip(rows, draws.table(), drawn, strict=True):
-            result["token"] = token = _draw(raw, draw, lists[draw["lists_start"] :])
+            edited = edit_logits(raw, words[draw["edits_start"] :], draw["edit_count"])
+            possible = raw.isfinite().all() and edited.max() > -torch.inf
+            result["token"] = token = _draw(edited, draw, result) if possible else NO_TOKEN
             if token != NO_TOKEN and draw["top_logprobs"] != NO_LOGPROBS:
                 logprobs = raw.log_softmax(0)
                 best = raw.argsort(descending=True, stable=True)[: draw["top_logprobs"]]
@@ -111,17 +113,33 @@ def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
     return torch.cat([a * cosines - b * sines, b * cosines + a * sines], -1)
 
 
-def _draw(raw: Tensor, draw: np.void, lists: Tensor) -> int:
-    seen = lists[: draw["seen_count"]]
-    banned = lists[draw["seen_count"] :][: draw["banned_count"]]
-    penalty = float(draw["repetition_penalty"])
+def edit_logits(raw: Tensor, words: Tensor, edit_count: int) -> Tensor:
     logits = raw.clone()
-    logits[seen] = torch.where(raw[seen] < 0, raw[seen] * penalty, raw[seen] / penalty)
-    logits[banned] = -torch.inf
-    if not raw.isfinite().all() or logits.max() == -torch.inf:
-        return NO_TOKEN
+    for _ in range(edit_count):
+        kind, count, number = int(words[0]), int(words[1]), words[2:3].view(torch.float32)
+        payload, words = words[3 : 3 + count], words[3 + count :]
+        if kind == Edit.SCALE:
+            old = logits[payload]
+            logits[payload] = torch.where(old < 0, old * number, old / number)
+        elif kind == Edit.SHIFT:
+            logits[payload] += words[:count].view(torch.float32)
+            words = words[count:]
+        elif kind == Edit.MASK:
+            bits = np.unpackbits(payload.numpy().view(np.uint8), bitorder="little")
+            allowed = np.pad(bits, (0, len(logits)))[: len(logits)]
+            logits[torch.from_numpy(allowed == 0)] = -torch.inf
+        elif len(finite := logits[logits.isfinite()]):
+            logits[logits < finite.max() - number * finite.std(correction=0)] = -torch.inf
+    return logits
+
+
+def _draw(logits: Tensor, draw: np.void, result: np.void) -> int:
     if draw["temperature"] == 0:
         return int(logits.argmax())
+    if draw["greedy_from"] > 0:
+        result["entropy"] = torch.special.entr(logits.softmax(0)).sum().item()
+        if logits.softmax(0).max() >= float(draw["greedy_from"]):
+            return int(logits.argmax())
     scores = (logits - logits.max()) / float(draw["temperature"])
     if 0 < draw["top_k"] < len(scores):
         scores[scores < scores.topk(int(draw["top_k"])).values[-1]] = -torch.inf

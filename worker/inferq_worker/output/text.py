@@ -2,22 +2,13 @@
 
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
+
+from inferq_worker.vocabulary import Vocabulary
 
 _REPLACEMENT = "\ufffd"
 # Bytes that never become a character would be decoded again at every token.
 _MAX_HELD = 256
-
-
-class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(token for token, entry in added.items() if entry.special)
-
-    def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 class TextStream:

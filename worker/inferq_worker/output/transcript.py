@@ -2,10 +2,11 @@
 
 from collections import deque
 
-from inferq.protocol import Done, Error, Event, FinishReason, Logprob, Metrics, Start, Token, Usage
-from inferq_worker.job import Identity, Job, RefusalError, verbatim
-from inferq_worker.output.choice import ChoiceText
-from inferq_worker.output.text import Vocabulary
+from inferq.protocol import Done, Error, Event, FinishReason, Metrics, Start, Token, Usage
+from inferq_worker.job import Identity, Job, Pick, RefusalError, verbatim
+from inferq_worker.output.choice import ChoiceText, Judge
+from inferq_worker.output.parts import Piece
+from inferq_worker.vocabulary import Vocabulary
 
 
 class Transcript:
@@ -14,9 +15,9 @@ class Transcript:
     def __init__(self, job: Job, vocabulary: Vocabulary) -> None:
         self._job = job
         count = job.record.options.n
-        self.choices = [ChoiceText(job.record, vocabulary) for _ in range(count)]
+        self.choices = [ChoiceText(job, index, vocabulary) for index in range(count)]
         self._several = count > 1
-        self._unsent: list[deque[Token]] = [deque() for _ in range(count)]
+        self._unsent: list[deque[list[Token]]] = [deque() for _ in range(count)]
         self._turns = deque(range(count))
         self._interruption: FinishReason | None = None
         self.seq = 0
@@ -33,14 +34,14 @@ class Transcript:
             request_hash=self._job.request_hash,
         )
 
-    def append(self, index: int, token: int, logprob: Logprob | None) -> list[Token]:
-        text = self.choices[index].append(token, logprob)
-        event = self._token(index, text, [token], [logprob] if logprob else None)
-        if self._several:
-            self._unsent[index].append(event)
-            return self._take_turns()
-        event.seq = self.seq = self.seq + 1
-        return [event]
+    def append(self, index: int, pick: Pick, judge: Judge) -> list[Token]:
+        """A token whose text is of several parts has several events. The last names the token."""
+        events = self._events(index, self.choices[index].append(pick, judge))
+        last = events[-1]
+        last.token_ids, last.low_entropy = [pick.token], pick.low_entropy
+        last.logprobs = [pick.logprob] if pick.logprob else None
+        self._unsent[index].append(events)
+        return self._take_turns()
 
     def interrupt(self, reason: FinishReason) -> list[Token]:
         """Ends every choice, and lets out all that was waiting or held back."""
@@ -48,11 +49,11 @@ class Transcript:
             self._interruption = reason
         for index, choice in enumerate(self.choices):
             if held := choice.interrupt(reason):
-                self._unsent[index].append(self._token(index, held, [], None))
+                self._unsent[index].append(self._events(index, held))
         return self._take_turns()
 
     def done(self, usage: Usage, metrics: Metrics | None) -> Event:
-        results = [choice.result(index) for index, choice in enumerate(self.choices)]
+        results = [choice.result() for choice in self.choices]
         return Done(
             id=self._job.id,
             seq=self.seq + 1,
@@ -60,6 +61,8 @@ class Transcript:
             text=results[0].text,
             token_ids=results[0].token_ids,
             logprobs=results[0].logprobs,
+            thinking=results[0].thinking,
+            tool_calls=results[0].tool_calls,
             choices=results if self._several else None,
             usage=usage,
             metrics=metrics,
@@ -76,8 +79,9 @@ class Transcript:
         while self._turns:
             index = self._turns[0]
             if self._unsent[index]:
-                events.append(self._unsent[index].popleft())
-                events[-1].seq = self.seq = self.seq + 1
+                for event in self._unsent[index].popleft():
+                    event.seq = self.seq = self.seq + 1
+                    events.append(event)
                 self._turns.rotate(-1)
             elif self.choices[index].finish_reason:
                 self._turns.popleft()
@@ -85,15 +89,9 @@ class Transcript:
                 break
         return events
 
-    def _token(
-        self, index: int, text: str, tokens: list[int], logprobs: list[Logprob] | None
-    ) -> Token:
-        return Token(
-            id=self._job.id,
-            seq=0,
-            text=text,
-            token_ids=tokens,
-            part="content",
-            logprobs=logprobs,
-            index=index if self._several else None,
-        )
+    def _events(self, index: int, pieces: list[Piece]) -> list[Token]:
+        shown = index if self._several else None
+        return [
+            Token(id=self._job.id, seq=0, text=text, token_ids=[], part=part, index=shown)
+            for part, text in pieces
+        ]

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from inferq.errors import InferqError
-from inferq.protocol import Logprob
+from inferq_worker.job import Pick
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Step
 from inferq_worker.telemetry.spans import Span
 
 # Waits for a step's tokens, one for each chunk that samples.
-Collect = Callable[[], list[tuple[int, Logprob | None]]]
+Collect = Callable[[], list[Pick]]
 
 
 class StepTooLargeError(Exception):

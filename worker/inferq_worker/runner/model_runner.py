@@ -7,15 +7,14 @@ from functools import partial
 
 import torch
 
-from inferq.protocol import Logprob
-from inferq_worker.job import Options, Record
+from inferq_worker.job import Options, Pick, Record
 from inferq_worker.kernels.batch import Batch, Extent
 from inferq_worker.kernels.interface import LayerCache
 from inferq_worker.models.decoder import Decoder
 from inferq_worker.runner.cache import KvMemory
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.runner.interface import Collect, DeviceLostError, StepTooLargeError
-from inferq_worker.sampling.draws import Draws, read_logprob
+from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
 from inferq_worker.telemetry.spans import Span
@@ -99,14 +98,13 @@ class ModelRunner:
         with self._classified_errors():
             wait = self._kernels.sample(self._lanes[0].logits, draws)
 
-        def collect() -> list[tuple[int, Logprob | None]]:
+        def collect() -> list[Pick]:
             with self._classified_errors():
                 drawn = wait()
-            wanted = (sampler.top_logprobs for sampler in samplers)
-            logprobs = [
-                None if n is None else read_logprob(drawn[i], n) for i, n in enumerate(wanted)
+            rows = enumerate(zip(samplers, drawn["token"].tolist(), strict=True))
+            return [
+                sampler.read(drawn[i]) if sampler.reports else Pick(t) for i, (sampler, t) in rows
             ]
-            return list(zip(drawn["token"].tolist(), logprobs, strict=True))
 
         return collect
 

@@ -2,6 +2,8 @@
 
 import struct
 from array import array
+from collections.abc import Collection
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,22 +12,22 @@ from inferq.protocol import MAX_TOP_LOGPROBS, Logprob, TopLogprob
 
 DRAW = np.dtype(
     [
-        ("temperature", "f4"),
         ("top_p", "f4"),
         ("min_p", "f4"),
-        ("repetition_penalty", "f4"),
         ("top_k", "i4"),
         ("top_logprobs", "i4"),
         ("key_low", "u4"),
         ("key_high", "u4"),
+        ("temperature", "f4"),
+        # Above 0, the draw is greedy once the top probability reaches it, and reports its entropy.
+        ("greedy_from", "f4"),
         ("position", "i4"),
-        ("lists_start", "i4"),
-        ("seen_count", "i4"),
-        ("banned_count", "i4"),
+        ("edits_start", "i4"),
+        ("edit_count", "i4"),
     ]
 )
-FIXED_PART = struct.Struct("=4f2iQ")
-MOVING_PART = struct.Struct("=4i")
+FIXED_PART = struct.Struct("=2f2iQ")
+MOVING_PART = struct.Struct("=2f3i")
 NO_LOGPROBS = -1
 
 DRAWN = np.dtype(
@@ -34,6 +36,7 @@ DRAWN = np.dtype(
         ("logprob", "f4"),
         ("top_tokens", "i4", MAX_TOP_LOGPROBS),
         ("top_logprobs", "f4", MAX_TOP_LOGPROBS),
+        ("entropy", "f4"),
     ]
 )
 # Drawn when the logits are not finite, or every token is banned.
@@ -42,12 +45,72 @@ NO_TOKEN = -1
 Drawn = NDArray[np.void]
 
 
+class Edit(IntEnum):
+    """A change to a row's logits: three words (kind, count, a float), then its payload."""
+
+    # `count` tokens. Positive logits are divided by the float, and negative ones multiplied.
+    SCALE = 0
+    # `count` tokens, then as many floats to add.
+    SHIFT = 1
+    # `count` words, with a bit for each token that may be drawn.
+    MASK = 2
+    # Keeps the logits within the float's number of standard deviations of the best.
+    SIGMA = 3
+
+
+_EDIT_HEADER = struct.Struct("=2if")
+
+
+class Edits:
+    """They run in order, so each names a token at most once and may run in parallel."""
+
+    def __init__(self) -> None:
+        # Never empty, so that it has an address.
+        self.words = bytearray(4)
+        self.count = 0
+
+    def scale(self, tokens: "array[int]", penalty: float) -> None:
+        self._add(Edit.SCALE, len(tokens), penalty, tokens)
+
+    def shift(self, tokens: "array[int]", amounts: "array[float]") -> None:
+        if tokens:
+            self._add(Edit.SHIFT, len(tokens), 0, tokens, amounts)
+
+    def shift_each(self, amounts: dict[int, float]) -> None:
+        self.shift(array("i", amounts), array("f", amounts.values()))
+
+    def ban(self, tokens: Collection[int]) -> None:
+        self.shift(array("i", tokens), array("f", [-np.inf]) * len(tokens))
+
+    def mask(self, bits: bytes | bytearray) -> None:
+        """Whole words. Tokens past their end are banned."""
+        self._add(Edit.MASK, len(bits) // 4, 0, bits)
+
+    def force(self, token: int) -> None:
+        self.mask((1 << token).to_bytes(token // 32 * 4 + 4, "little"))
+
+    def keep_sigmas(self, count: float) -> None:
+        self._add(Edit.SIGMA, 0, count)
+
+    def _add(
+        self,
+        kind: Edit,
+        count: int,
+        number: float,
+        *payload: "array[int] | array[float] | bytes | bytearray",
+    ) -> None:
+        self.words += _EDIT_HEADER.pack(kind, count, number)
+        for part in payload:
+            self.words += part
+        self.count += 1
+
+
 class Draws:
-    """A step's `DRAW` rows. Each names its seen tokens, then its banned ones, in `lists`."""
+    """A step's `DRAW` rows. Each names a run of the `edits`."""
 
     def __init__(self) -> None:
         self.rows = bytearray()
-        self.lists = array("i", [0])
+        self.edits = Edits()
 
     def __len__(self) -> int:
         return len(self.rows) // DRAW.itemsize

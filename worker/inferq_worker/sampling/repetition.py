@@ -1,17 +1,41 @@
-"""The tokens that `repetition_penalty` applies to."""
+"""`repetition_penalty`, over the prompt and the output or over their last tokens."""
 
 from array import array
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from inferq_worker.job import Pick
+from inferq_worker.sampling.draws import Edits
+from inferq_worker.sampling.processor import Processor
 
 
-class SeenTokens:
-    """Each distinct token of the prompt and the output, once, ready to copy to a kernel."""
+class Repetition(Processor):
+    """Keeps each distinct token once, ready to copy to a kernel."""
 
-    def __init__(self, prompt: Iterable[int]) -> None:
-        self._known = set(prompt)
-        self.tokens = array("i", self._known)
+    def __init__(self, prompt: Sequence[int], penalty: float, window: int) -> None:
+        self._penalty = penalty
+        self._window = window
+        self._recent = deque(prompt[-window:] if window else ())
+        self._counts = Counter(prompt[-window:])
+        self._tokens = array("i", self._counts)
+        self._slots = {token: slot for slot, token in enumerate(self._tokens)}
 
-    def add(self, token: int) -> None:
-        if token not in self._known:
-            self._known.add(token)
-            self.tokens.append(token)
+    def observe(self, pick: Pick) -> None:
+        self._counts[pick.token] += 1
+        if pick.token not in self._slots:
+            self._slots[pick.token] = len(self._tokens)
+            self._tokens.append(pick.token)
+        if self._window:
+            self._recent.append(pick.token)
+            if len(self._recent) > self._window:
+                self._forget(self._recent.popleft())
+
+    def edit(self, edits: Edits) -> None:
+        edits.scale(self._tokens, self._penalty)
+
+    def _forget(self, token: int) -> None:
+        self._counts[token] -= 1
+        if not self._counts[token]:
+            slot, last = self._slots.pop(token), self._tokens.pop()
+            if last != token:
+                self._tokens[slot], self._slots[last] = last, slot

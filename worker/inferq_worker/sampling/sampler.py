@@ -1,40 +1,113 @@
 """One sequence's sampling state: a function of its record and its tokens."""
 
-from inferq_worker.job import GREEDY_BELOW, Record
-from inferq_worker.sampling.draws import FIXED_PART, MOVING_PART, NO_LOGPROBS, Draws
+from collections.abc import Iterator
+
+import numpy as np
+from llguidance import LLMatcher
+
+from inferq.protocol import FinishReason
+from inferq_worker.job import GREEDY_BELOW, Pick, Record, RefusalError
+from inferq_worker.sampling.adaptive import LOW_ENTROPY, Adaptive
+from inferq_worker.sampling.bans import MarkerBan, MinTokens
+from inferq_worker.sampling.draws import FIXED_PART, MOVING_PART, NO_LOGPROBS, Draws, read_logprob
+from inferq_worker.sampling.dry import DontRepeat
+from inferq_worker.sampling.fixed import Bias, TopSigma
+from inferq_worker.sampling.frequency import Frequency
+from inferq_worker.sampling.grammar import GrammarMask
+from inferq_worker.sampling.loops import Loops
+from inferq_worker.sampling.lz import Lz
 from inferq_worker.sampling.noise import noise_key
-from inferq_worker.sampling.repetition import SeenTokens
+from inferq_worker.sampling.processor import Place, Processor
+from inferq_worker.sampling.repetition import Repetition
+from inferq_worker.sampling.thinking import ThinkingBudget
+from inferq_worker.vocabulary import Vocabulary
 
 
 class Sampler:
-    def __init__(self, record: Record, index: int = 0) -> None:
-        self._options = options = record.options
+    def __init__(
+        self,
+        record: Record,
+        index: int = 0,
+        place: Place | None = None,
+        vocabulary: Vocabulary | None = None,
+        matcher: LLMatcher | None = None,
+    ) -> None:
+        """The last three are for the features that follow the text."""
+        options, place = record.options, place or Place()
         self.top_logprobs = options.top_logprobs
         self._position = 0
-        penalised = options.repetition_penalty != 1
-        self._seen = SeenTokens(record.prompt_token_ids) if penalised else None
+        self._temperature = options.temperature if options.temperature >= GREEDY_BELOW else 0
+        self._processors = list(_processors(record, place, vocabulary, matcher))
+        self._adaptive = None
+        if options.adaptive and self._temperature:
+            under_grammar = bool(options.grammar and options.grammar.whole_answer)
+            self._adaptive = Adaptive(self._temperature, place, under_grammar)
+            self._processors.append(self._adaptive)
+        # Whether it needs more of a draw than the token.
+        self.reports = options.top_logprobs is not None or self._adaptive is not None
         self._fixed = FIXED_PART.pack(
-            options.temperature if options.temperature >= GREEDY_BELOW else 0,
             options.top_p,
             options.min_p,
-            options.repetition_penalty,
             options.top_k,
             NO_LOGPROBS if options.top_logprobs is None else options.top_logprobs,
             noise_key(options.seed, index),
         )
 
-    def observe(self, token: int) -> None:
+    def observe(self, pick: Pick) -> FinishReason | None:
         self._position += 1
-        if self._seen:
-            self._seen.add(token)
+        reason = None
+        for processor in self._processors:
+            reason = processor.observe(pick) or reason
+        return reason
 
     def request_draw(self, draws: Draws) -> None:
-        start, seen_count, banned_count = len(draws.lists), 0, 0
-        if self._seen:
-            draws.lists.extend(self._seen.tokens)
-            seen_count = len(self._seen.tokens)
-        if self._position < self._options.min_tokens:
-            draws.lists.extend(self._options.stop_token_ids)
-            banned_count = len(self._options.stop_token_ids)
+        edits = draws.edits
+        start, before = len(edits.words) // 4, edits.count
+        for processor in self._processors:
+            processor.edit(edits)
+        heat = self._adaptive.settings() if self._adaptive else (self._temperature, 0)
         draws.rows += self._fixed
-        draws.rows += MOVING_PART.pack(self._position, start, seen_count, banned_count)
+        draws.rows += MOVING_PART.pack(*heat, self._position, start, edits.count - before)
+
+    def read(self, drawn: np.void) -> Pick:
+        logprob = None if self.top_logprobs is None else read_logprob(drawn, self.top_logprobs)
+        low_entropy = self._adaptive is not None and bool(drawn["entropy"] < LOW_ENTROPY)
+        return Pick(int(drawn["token"]), logprob, low_entropy)
+
+    def explain_failure(self) -> RefusalError:
+        """Why a draw gave no token."""
+        cause = "no token can be drawn: all are banned, or the logits are not finite"
+        failures = (processor.failure for processor in self._processors if processor.failure)
+        return next(failures, RefusalError(None, cause, "internal"))
+
+
+def _processors(
+    record: Record, place: Place, vocabulary: Vocabulary | None, matcher: LLMatcher | None
+) -> Iterator[Processor]:
+    """Those that the request uses, in the order of their edits."""
+    options, prompt = record.options, record.prompt_token_ids
+    if options.repetition_penalty != 1:
+        yield Repetition(prompt, options.repetition_penalty, options.repetition_window)
+    if options.presence_penalty or options.frequency_penalty:
+        yield Frequency(options.presence_penalty, options.frequency_penalty)
+    if options.lz_penalty:
+        yield Lz(prompt, options.lz_penalty)
+    if options.dry:
+        yield DontRepeat(prompt, options.dry, vocabulary)
+    if options.logit_bias:
+        yield Bias(options.logit_bias)
+    if options.min_tokens:
+        yield MinTokens(options.min_tokens, options.stop_token_ids)
+    if options.loops:
+        yield Loops(options.loops, place)
+    if options.grammar:
+        assert matcher and vocabulary
+        yield GrammarMask(options, matcher, place, vocabulary)
+    if options.thinking:
+        assert vocabulary
+        yield ThinkingBudget(options, options.thinking, place, vocabulary)
+    if options.calls and not options.calls.names:
+        assert vocabulary
+        yield MarkerBan(options.calls.opener, place, vocabulary)
+    if options.top_n_sigma and options.temperature >= GREEDY_BELOW:
+        yield TopSigma(options.top_n_sigma)

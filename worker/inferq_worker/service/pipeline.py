@@ -39,7 +39,8 @@ class Pipeline:
         self.ledger = Ledger(self.engine.pending)
         self.outbox = Outbox(link, self.ledger, options.retention, self.watchdog.responsive)
         self._small, self._large = (
-            Admission(link, self.ledger, self.outbox, ability, intake.prepare) for intake in intakes
+            Admission(link, self.ledger, self.outbox, ability, intake.prepare, model.equip)
+            for intake in intakes
         )
         gauge = Gauge(model.scheduler, lambda: accepting() and self.watchdog.responsive())
         self.inbox = Inbox(link, self.ledger, options.lease, ability, gauge, self._deliver)

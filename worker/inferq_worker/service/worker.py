@@ -20,7 +20,6 @@ from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Release
 from inferq_worker.broker.presence import Presence
 from inferq_worker.intake.process import IntakeProcess
-from inferq_worker.intake.profile import Rules
 from inferq_worker.loaded import LoadedModel
 from inferq_worker.models.files import ModelFiles, find_model
 from inferq_worker.service.pipeline import Pipeline
@@ -87,9 +86,7 @@ class Worker:
         )
         model = self._load(files, options)
         for intake in (small, large):
-            intake.configure(
-                model.profile, Rules(options.max_request_bytes, options.request_timeout)
-            )
+            intake.configure(model.profile, options.rules())
         small.wait_ready()
         # A full collection over the libraries' objects would stall a step for a tenth of a second.
         gc.freeze()

@@ -133,14 +133,14 @@ class CpuKernels(Kernels):
         )
 
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
-        drawn = np.empty(len(draws), DRAWN)
+        drawn = np.zeros(len(draws), DRAWN)
         self._issue(
             Kind.SAMPLE,
             rows=torch.tensor([len(draws)], dtype=torch.int32),
             x=logits.data,
             n=logits.data.shape[1],
             weight=torch.frombuffer(draws.rows, dtype=torch.int32),
-            index=torch.frombuffer(draws.lists, dtype=torch.int32),
+            index=torch.frombuffer(draws.edits.words, dtype=torch.int32),
             out=torch.from_numpy(drawn.view(np.int32)),
         )
         return lambda: drawn

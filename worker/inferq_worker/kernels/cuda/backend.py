@@ -162,7 +162,7 @@ class TritonKernels(Kernels):
 
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
         words = np.concatenate(
-            [np.frombuffer(part, np.int32) for part in (draws.rows, draws.lists)]
+            [np.frombuffer(part, np.int32) for part in (draws.rows, draws.edits.words)]
         )
         if len(words) > len(self._draws):
             self._draws = self.allocate((2 * len(words),), torch.int32)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from inferq.protocol import MAX_TOP_LOGPROBS
+from inferq_worker.kernels.cuda.edits import edit_logits, load_block, load_float
 from inferq_worker.sampling.draws import DRAW, DRAWN
 
 DRAW_WORDS = DRAW.itemsize // 4
@@ -15,17 +16,22 @@ DRAWN_WORDS = DRAWN.itemsize // 4
 
 _DRAW_WORDS = tl.constexpr(DRAW_WORDS)
 _DRAWN_WORDS = tl.constexpr(DRAWN_WORDS)
+(
+    _TOP_P,
+    _MIN_P,
+    _TOP_K,
+    _TOP_LOGPROBS,
+    _KEY_LOW,
+    _KEY_HIGH,
+    _TEMPERATURE,
+    _GREEDY_FROM,
+    _POSITION,
+    _EDITS_START,
+    _EDIT_COUNT,
+) = map(tl.constexpr, range(DRAW_WORDS))
 _MAX_TOP = tl.constexpr(MAX_TOP_LOGPROBS)
 _INFINITY = tl.constexpr(float("inf"))
 _INFINITY_BITS = tl.constexpr(0x7F800000)
-
-
-@triton.jit
-def _load_block(
-    logits: tl.tensor, at: tl.tensor, n: tl.constexpr, block: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    tokens = at + tl.arange(0, block)
-    return tokens, tl.load(logits + tokens, mask=tokens < n, other=-_INFINITY)
 
 
 @triton.jit
@@ -50,7 +56,7 @@ def _best_after(
     """The next token after `previous`, whose logit is `ceiling`, by falling logit and rising id."""
     best, best_tokens = tl.full((block,), -_INFINITY, tl.float32), tl.zeros((block,), tl.int32)
     for at in range(0, n, block):
-        tokens, values = _load_block(logits, at, n, block)
+        tokens, values = load_block(logits, at, n, block)
         better = (values > best) & (
             (values < ceiling) | ((values == ceiling) & (tokens > previous))
         )
@@ -63,7 +69,7 @@ def _best_after(
 def _all_finite(logits: tl.tensor, n: tl.constexpr, block: tl.constexpr) -> tl.tensor:
     bad = tl.zeros((block,), tl.int32)
     for at in range(0, n, block):
-        tokens, values = _load_block(logits, at, n, block)
+        tokens, values = load_block(logits, at, n, block)
         exponent = values.to(tl.int32, bitcast=True) & _INFINITY_BITS
         bad |= ((exponent == _INFINITY_BITS) & (tokens < n)).to(tl.int32)
     return tl.max(bad, 0) == 0
@@ -80,7 +86,7 @@ def _mass(
 ) -> tl.tensor:
     totals = tl.zeros((block,), tl.float32)
     for at in range(0, n, block):
-        distance, bits = _distance(_load_block(logits, at, n, block)[1], peak, factor)
+        distance, bits = _distance(load_block(logits, at, n, block)[1], peak, factor)
         totals += tl.where(bits <= cut, tl.exp(-distance), 0.0)
     return tl.sum(totals, 0)
 
@@ -101,7 +107,7 @@ def _nearest_cut(
         cuts = low + tl.arange(0, 16) * step + (step - 1)
         kept = tl.zeros((16, block), tl.float32)
         for at in tl.range(0, n, block, num_stages=3):
-            distance, bits = _distance(_load_block(logits, at, n, block)[1], peak, factor)
+            distance, bits = _distance(load_block(logits, at, n, block)[1], peak, factor)
             weight = tl.exp(-distance) if by_mass else tl.full((block,), 1, tl.float32)
             kept += tl.where(bits[None, :] <= cuts[:, None], weight[None, :], 0.0)
         too_few = tl.sum((tl.sum(kept, 1) <= wanted).to(tl.int32), 0)
@@ -127,19 +133,19 @@ def _gumbel(bits: tl.tensor) -> tl.tensor:
 def _draw(
     logits: tl.tensor, peak: tl.tensor, draw: tl.tensor, n: tl.constexpr, block: tl.constexpr
 ) -> tl.tensor:
-    factor = 1 / _float(draw)
-    top_p, min_p, top_k = _float(draw + 1), _float(draw + 2), tl.load(draw + 4)
+    factor, top_k = 1 / load_float(draw + _TEMPERATURE), tl.load(draw + _TOP_K)
+    top_p, min_p = load_float(draw + _TOP_P), load_float(draw + _MIN_P)
     cut = tl.full((), _INFINITY_BITS, tl.int32)
     if (top_k > 0) & (top_k < n):
         cut = _nearest_cut(logits, peak, factor, top_k - 0.5, False, n, block // 4)
     if top_p < 1:
         wanted = top_p * _mass(logits, peak, factor, cut, n, block)
         cut = tl.minimum(cut, _nearest_cut(logits, peak, factor, wanted, True, n, block // 4))
-    first = _scramble(_scramble(_unsigned(draw + 8)) ^ _unsigned(draw + 6))
-    second = _scramble(first + _unsigned(draw + 7))
+    first = _scramble(_scramble(_unsigned(draw + _POSITION)) ^ _unsigned(draw + _KEY_LOW))
+    second = _scramble(first + _unsigned(draw + _KEY_HIGH))
     best, best_tokens = tl.full((block,), -_INFINITY, tl.float32), tl.zeros((block,), tl.int32)
     for at in range(0, n, block):
-        tokens, values = _load_block(logits, at, n, block)
+        tokens, values = load_block(logits, at, n, block)
         distance, bits = _distance(values, peak, factor)
         noisy = _gumbel(_scramble(_scramble(tokens.to(tl.uint32) ^ first) + second)) - distance
         better = (noisy > best) & (bits <= cut) & (tl.exp(-distance) >= min_p)
@@ -148,40 +154,24 @@ def _draw(
 
 
 @triton.jit
-def _float(word: tl.tensor) -> tl.tensor:
-    return tl.load(word).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _unsigned(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _edit(
-    edited: tl.tensor,
-    raw: tl.tensor,
-    draw: tl.tensor,
-    lists: tl.tensor,
-    n: tl.constexpr,
-    block: tl.constexpr,
-) -> None:
-    penalty, seen_count, banned_count = _float(draw + 3), tl.load(draw + 10), tl.load(draw + 11)
-    seen, lanes = lists + tl.load(draw + 9), tl.arange(0, block)
+def _top_probability(
+    logits: tl.tensor, peak: tl.tensor, n: tl.constexpr, block: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """And the entropy."""
+    totals, moments = tl.zeros((block,), tl.float32), tl.zeros((block,), tl.float32)
     for at in range(0, n, block):
-        tokens, values = _load_block(raw, at, n, block)
-        tl.store(edited + tokens, values, mask=tokens < n)
-    tl.debug_barrier()
-    for at in range(0, seen_count, block):
-        tokens = tl.load(seen + at + lanes, mask=at + lanes < seen_count, other=0)
-        values = tl.load(raw + tokens)
-        values = tl.where(values < 0, values * penalty, values / penalty)
-        tl.store(edited + tokens, values, mask=at + lanes < seen_count)
-    tl.debug_barrier()
-    for at in range(0, banned_count, block):
-        tokens = tl.load(seen + seen_count + at + lanes, mask=at + lanes < banned_count, other=0)
-        tl.store(edited + tokens, -_INFINITY, mask=at + lanes < banned_count)
-    tl.debug_barrier()
+        distance = peak - load_block(logits, at, n, block)[1]
+        weights = tl.exp(-distance)
+        totals += weights
+        # Finite, so that a banned token adds 0 and not NaN.
+        moments += weights * tl.minimum(distance, 200.0)
+    total = tl.sum(totals, 0)
+    return 1 / total, tl.log(total) + tl.sum(moments, 0) / total
 
 
 @triton.jit
@@ -215,18 +205,25 @@ def sample(
     n: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """`draws` has a `DRAW` for each program, as 32-bit words, and then their token lists."""
+    """`draws` has a `DRAW` for each program, as 32-bit words, and then their edits."""
     row = tl.program_id(0).to(tl.int64)
     draw, result, raw = draws + row * _DRAW_WORDS, drawn + row * _DRAWN_WORDS, all_logits + row * n
     logits = raw
-    if tl.load(draw + 10) + tl.load(draw + 11) > 0:
+    if tl.load(draw + _EDIT_COUNT) > 0:
         logits = all_edited + row * n
-        _edit(logits, raw, draw, draws + tl.num_programs(0) * _DRAW_WORDS, n, block)
+        edits = draws + tl.num_programs(0) * _DRAW_WORDS + tl.load(draw + _EDITS_START)
+        edit_logits(logits, raw, edits, tl.load(draw + _EDIT_COUNT), n, block)
     peak, token = _best_after(logits, _INFINITY, -1, n, block)
     token = tl.where(_all_finite(raw, n, block), token, -1)
-    if (token >= 0) & (_float(draw) > 0):
+    random = (token >= 0) & (load_float(draw + _TEMPERATURE) > 0)
+    entropy = tl.full((), 0, tl.float32)
+    if random & (load_float(draw + _GREEDY_FROM) > 0):
+        top, entropy = _top_probability(logits, peak, n, block)
+        random = top < load_float(draw + _GREEDY_FROM)
+    if random:
         token = _draw(logits, peak, draw, n, block)
     tl.store(result, token)
-    top_count = tl.load(draw + 5)
+    tl.store(result + _DRAWN_WORDS - 1, entropy.to(tl.int32, bitcast=True))
+    top_count = tl.load(draw + _TOP_LOGPROBS)
     if (token >= 0) & (top_count >= 0):
         _report_logprobs(result, raw, token, top_count, n, block)

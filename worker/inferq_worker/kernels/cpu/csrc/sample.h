@@ -1,14 +1,16 @@
 /* One token from each row of logits in `x` [rows, n]. `weight` holds a `draw` for each row,
- * `index` the token lists that those refer to, and `out` gets a `drawn` for each row. */
+ * `index` the edits that those refer to, and `out` gets a `drawn` for each row. */
 #pragma once
 
+#include "edit.h"
 #include "select.h"
 
 typedef struct {
-    float temperature, top_p, min_p, repetition_penalty;
+    float top_p, min_p;
     int32_t top_k, top_logprobs; /* -1: no logprobs */
     uint32_t key_low, key_high;
-    int32_t position, lists_start, seen_count, banned_count;
+    float temperature, greedy_from;
+    int32_t position, edits_start, edit_count;
 } draw;
 
 typedef struct {
@@ -16,6 +18,7 @@ typedef struct {
     float logprob;
     int32_t top_tokens[IQ_MAX_TOP_LOGPROBS];
     float top_logprobs[IQ_MAX_TOP_LOGPROBS];
+    float entropy;
 } drawn;
 
 /* The noise lies between -2.82 and 16.64: a token this far behind the best cannot win. */
@@ -116,17 +119,20 @@ static int32_t draw_token(const float *logits, int n, float peak, const draw *ro
     return noisy_best(list, row);
 }
 
-static const float *edit_logits(const float *logits, int n, const draw *row, const int32_t *lists,
-                                float *edited) {
-    if (!row->seen_count && !row->banned_count) return logits;
-    const int32_t *seen = lists + row->lists_start, *banned = seen + row->seen_count;
-    memcpy(edited, logits, n * sizeof(float));
-    for (int i = 0; i < row->seen_count; i++) {
-        float logit = logits[seen[i]];
-        edited[seen[i]] = logit < 0 ? logit * row->repetition_penalty : logit / row->repetition_penalty;
-    }
-    for (int i = 0; i < row->banned_count; i++) edited[banned[i]] = -INFINITY;
-    return edited;
+static float top_probability(const float *logits, int n, float peak, float *entropy) {
+    vec totals[SPAN_VECS] = {0}, moments[SPAN_VECS] = {0};
+    for (int i = 0; i < n; i += SPAN)
+        UNROLL for (int v = 0; v < SPAN_VECS; v++) {
+            int at = i + v * LANES;
+            /* Finite, so that a banned token adds 0 and not NaN. */
+            vec scores = larger(load_some(logits + at, n - at, -INFINITY) - peak, splat(-100));
+            vec weights = exponential(scores);
+            totals[v] += weights;
+            moments[v] = fused(weights, scores, moments[v]);
+        }
+    float total = span_total(totals);
+    *entropy = logarithm(splat(total))[0] - span_total(moments) / total;
+    return 1 / total;
 }
 
 static void report_logprobs(const float *logits, int n, int count, drawn *result) {
@@ -156,10 +162,17 @@ static void sample_run(const iq_op *op, int64_t first, int64_t last, iq_scratch 
         drawn *result = (drawn *)op->out + at;
         result->token = -1;
         if (!all_finite(raw, n)) continue;
-        const float *logits = edit_logits(raw, n, row, op->index, edited);
+        const float *logits = raw;
+        if (row->edit_count) {
+            logits = memcpy(edited, raw, n * sizeof(float));
+            edit_logits(edited, n, op->index + row->edits_start, row->edit_count);
+        }
         float peak;
         find_largest(logits, n, 1, &result->token, &peak);
-        if (result->token >= 0 && row->temperature > 0)
+        int greedy = result->token < 0 || row->temperature == 0;
+        if (!greedy && row->greedy_from > 0)
+            greedy = top_probability(logits, n, peak, &result->entropy) >= row->greedy_from;
+        if (!greedy)
             result->token = draw_token(logits, n, peak, row, &list);
         if (result->token >= 0 && row->top_logprobs >= 0)
             report_logprobs(raw, n, row->top_logprobs, result);

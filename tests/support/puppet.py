@@ -1,0 +1,125 @@
+"""Intake, the samplers and the transcript, around a model that wants to say a given text."""
+
+import functools
+import json
+
+import msgspec
+import torch
+
+from inferq.protocol import Error, Token
+from inferq_worker.generation import Generation
+from inferq_worker.intake.preparer import Preparer
+from inferq_worker.intake.profile import Profile, Rules
+from inferq_worker.job import Identity, Job
+from inferq_worker.kernels.batch import Extent
+from inferq_worker.kernels.reference import ReferenceKernels
+from inferq_worker.models.files import find_model
+from inferq_worker.models.tokenizer import load_tokenizer
+from inferq_worker.sampling.draws import Draws
+from inferq_worker.sampling.matchers import Grammars
+from inferq_worker.vocabulary import Vocabulary
+from support import REAL_MODEL
+
+_TURNS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}CALL {{ c.function | tojson }}{% endfor %}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n"
+)
+_TOOLS = "{% if tools %}Tools: {{ tools | tojson }} Write HOW\n{% endif %}"
+_SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+# The template, the markers that are tokens of their own, and whether those are special.
+KINDS = {
+    "plain": (None, [], False),
+    "whole markers": (_TOOLS.replace("HOW", "<tool_call>") + _TURNS + _SWITCH, _MARKERS, False),
+    "special markers": (_TOOLS.replace("HOW", "<tool_call>") + _TURNS + _SWITCH, _MARKERS, True),
+    "split markers": (_TOOLS.replace("HOW", "<tool_call>") + _TURNS + _SWITCH, [], False),
+    "opens thinking": (_TURNS + "<think>\n", _MARKERS[:2], False),
+    "llama3": (_TOOLS.replace("HOW", '"parameters": ') + _TURNS, ["<|python_tag|>"], True),
+}
+EOS = 2
+
+
+def tool(name, strict=None, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "parameters": parameters} | ({"strict": True} if strict else {})
+    return {"type": "function", "function": function}
+
+
+class Puppet:
+    def __init__(self, kind):
+        template, markers, special = KINDS[kind]
+        self.tokenizer = load_tokenizer(find_model(REAL_MODEL).folder)
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        self.tokenizer.add_tokens(markers, special_tokens=special)
+        self.size = len(self.tokenizer)
+        self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer)
+        self.grammars = Grammars(self.tokenizer.backend_tokenizer, self.size)
+
+    def prepare(self, rules=None, **fields):
+        """The record, or the only event."""
+        profile = Profile(model="m", vocab_size=self.size, context=4096, eos_token_ids=[EOS])
+        chat = {} if "prompt" in fields else {"messages": [{"role": "user", "content": "Hi"}]}
+        payload = json.dumps(chat | {"temperature": 0, "max_tokens": 400} | fields).encode()
+        prepared = Preparer(self.tokenizer, profile, Rules(**rules or {})).prepare("1-0", payload)
+        return prepared.record or json.loads(prepared.answer)
+
+    def say(self, text, then=None, rules=None, **fields):
+        """The last event. Where it is overruled, the model goes on to `then`, or else stops."""
+        record = self.prepare(rules, **fields)
+        assert not isinstance(record, dict), record
+        job = Job("id", "hash", record)
+        job.matcher = record.options.grammar and self.grammars.compile(record.options.grammar)
+        generation = Generation(job, self.vocabulary, Identity("w", "m", "f"))
+        (branch,), self.events = generation.branches, []
+        wishes, second = self.vocabulary.encode(text), self.vocabulary.encode(then or "")
+        while not branch.ended:
+            pick = self._draw(branch.sampler, [*wishes[:1], *second[:1], EOS])
+            if pick.token < 0:
+                return generation.transcript.fail(branch.sampler.explain_failure())
+            if wishes[:1] == [pick.token]:
+                del wishes[0]
+            else:
+                wishes = second[1:] if second[:1] == [pick.token] else second
+            self.events += branch.accept(pick, 0)
+        done = generation.transcript.done(generation.usage(), None)
+        assert_consistent(self.events, done)
+        return done
+
+    def _draw(self, sampler, favourites):
+        kernels, draws = ReferenceKernels(), Draws()
+        logits = kernels.rows(kernels.batch(1, 1, 16, 16), Extent.SAMPLES, self.size, torch.float32)
+        logits.data.zero_()
+        # Closing brackets come next, so that it finishes what a grammar has made it begin.
+        for rank, token in reversed(list(enumerate(favourites + self._closers))):
+            logits.data[0, token] = 20 - rank
+        sampler.request_draw(draws)
+        return sampler.read(kernels.sample(logits, draws)()[0])
+
+    @functools.cached_property
+    def _closers(self):
+        return [self.vocabulary.encode(text)[0] for text in '"}]']
+
+
+puppet = functools.cache(Puppet)
+
+
+def assert_consistent(events, done):
+    """What the protocol promises of a choice's events and its result."""
+    assert not isinstance(done, Error), done
+    tokens = [event for event in events if isinstance(event, Token)]
+
+    def joined(part):
+        return "".join(event.text for event in tokens if event.part == part)
+
+    assert joined("content") == done.text
+    assert joined("thinking") == (done.thinking or "")
+    assert bool(joined("tool_call")) == bool(done.tool_calls)
+    assert [token for event in tokens for token in event.token_ids] == done.token_ids
+
+
+def calls_of(done):
+    return [
+        (call.function.name, msgspec.json.decode(call.function.arguments))
+        for call in done.tool_calls or ()
+    ]

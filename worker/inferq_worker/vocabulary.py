@@ -1,0 +1,44 @@
+"""What the engine needs to know about a tokenizer."""
+
+from functools import cache
+
+from tokenizers import Tokenizer
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.size: int = tokenizer.get_vocab_size()
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        # Both are bounded: by the vocabulary, and by the markers that operators set.
+        self.text_of = cache(self._text_of)
+        self.completions = cache(self._completions)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def encode(self, text: str) -> list[int]:
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False).ids
+        return tokens
+
+    def _text_of(self, token: int) -> str:
+        # Some tokenizers drop the space that a text begins with, so the token goes second.
+        lead = self.encode("a")[-1:]
+        before, whole = (self.tokenizer.decode(ids, False) for ids in (lead, [*lead, token]))
+        return str(whole).removeprefix(before)
+
+    def _completions(self, marker: str) -> list[frozenset[int]]:
+        """For each count of the marker's characters already written, the tokens that finish it."""
+        last = marker[-1]
+        legible = last.isascii() and last.isprintable() and last != " "
+        pieces = self.tokenizer.get_vocab().items()
+        texts = {t: self.text_of(t) for p, t in pieces if not legible or last in p or "<0x" in p}
+        return [
+            frozenset(
+                token
+                for token, text in texts.items()
+                if marker in text or (written and text.startswith(marker[written:]))
+            )
+            for written in range(len(marker))
+        ]
