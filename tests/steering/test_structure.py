@@ -157,6 +157,12 @@ def test_whitespace_is_bounded():
     assert done.finish_reason == "stop" and len(done.text) < 40
 
 
+def test_digits_are_bounded_in_numbers_only():
+    model, digits = puppet("plain"), "1" * 30
+    assert model.say(digits, **shaped({"type": "number"})).text == digits[:20]
+    assert model.say(f'"\\"{digits}"', **shaped({"type": "string"})).text == f'"\\"{digits}"'
+
+
 def test_min_tokens_holds_the_end_back_while_the_grammar_can_go_on():
     assert len(puppet("plain").say("1", regex=r"\d+", min_tokens=5).token_ids) == 6
 

@@ -26,6 +26,7 @@ class LoadedModel:
         options = job.record.options
         if options.grammar:
             job.matcher = self.grammars.compile(options.grammar)
+            self.vocabulary.digits()
         for marked in (options.thinking, options.calls):
             if marked:
                 self.vocabulary.completions(marked.opener)

@@ -11,8 +11,9 @@ class Vocabulary:
         self.size: int = tokenizer.get_vocab_size()
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        # Both are bounded: by the vocabulary, and by the markers that operators set.
+        # All are bounded: by the vocabulary, and by the markers that operators set.
         self.text_of = cache(self._text_of)
+        self.digits = cache(self._digits)
         self.completions = cache(self._completions)
 
     def decode(self, tokens: list[int]) -> str:
@@ -27,6 +28,12 @@ class Vocabulary:
         lead = self.encode("a")[-1:]
         before, whole = (self.tokenizer.decode(ids, False) for ids in (lead, [*lead, token]))
         return str(whole).removeprefix(before)
+
+    def _digits(self) -> list[int]:
+        """The tokens that go on with a number."""
+        pieces = self.tokenizer.get_vocab().items()
+        likely = (token for piece, token in pieces if piece[:1].isdigit() or "<0x3" in piece)
+        return sorted(token for token in likely if self.text_of(token)[:1].isdigit())
 
     def _completions(self, marker: str) -> list[frozenset[int]]:
         """For each count of the marker's characters already written, the tokens that finish it."""

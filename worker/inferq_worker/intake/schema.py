@@ -22,6 +22,12 @@ _ENFORCED_FORMATS = {"date", "time", "date-time", "duration", "email", "hostname
 _ENFORCED_FORMATS |= {"ipv4", "ipv6", "uuid", "uri"}
 # These say how a value will be used, and any value fits.
 _EMPTY_FORMATS = {"password", "binary", "path", "float", "double", "decimal"}
+# llguidance's own allow the year 0, a 29th of February in any year, and leap seconds.
+_DATE = (
+    r"([1-9]\d{3}-(\d\d-([01]\d|2[0-8])|(0[13-9]|1\d)-(29|30|31))"
+    r"|([1-9]\d(0[48]|[2468][048]|[13579][26])|2000)-02-29)"
+)
+_TIME = r"\d\d:\d\d:[0-5]"
 _BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _NARROWED_FORMATS: dict[str, Schema] = {
     **{
@@ -41,9 +47,11 @@ _NARROWED_PATTERNS = {
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+": (
         r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
     ),
-    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)": r"^P(\d+[YMWD]|T\d+[HMS]|T\d+H\d+M|\d+DT\d+H)$",
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)": (
+        r"^P(N[YMWD]|TN[HMS]|TNHNM|NDTNH)$".replace("N", r"\d{1,6}")
+    ),
     r"^(?=.{1,253}\.?$)[a-zA-Z0-9]": r"^[a-z0-9]{1,40}([.-][a-z0-9]{1,20}){0,4}$",
-    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^-?\d+(\.\d+)?$",
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^-?\d{1,20}(\.\d{1,20})?$",
 }
 
 
@@ -117,6 +125,9 @@ def _rewrite_format(node: Schema) -> None:
         node["pattern"] = next(known, pattern)
     if name is None and node.get("contentEncoding") == "base64":
         name = "base64"
+    if name in ("date", "time", "date-time") and isinstance(node.setdefault("allOf", []), list):
+        parts = {"date": f"{_DATE}$", "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
+        node["allOf"].append({"pattern": f"^{parts[name]}"})
     if not isinstance(name, str) or name in _ENFORCED_FORMATS:
         return
     # Zod names a format of its own beside the pattern that defines it.
@@ -130,7 +141,7 @@ def _rewrite_format(node: Schema) -> None:
 def _rewrite_property_names(node: Schema, root: Schema) -> None:
     names = node.get("propertyNames")
     match names, root.get("$defs"):
-        case {"$ref": str(path)}, dict(definitions) if len(names) == 1:
+        case {"$ref": str(path)}, dict(definitions) if len(node["propertyNames"]) == 1:
             names = definitions.get(path.removeprefix("#/$defs/"))
     if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
         return

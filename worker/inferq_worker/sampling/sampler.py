@@ -9,6 +9,7 @@ from inferq.protocol import FinishReason
 from inferq_worker.job import GREEDY_BELOW, Pick, Record, RefusalError
 from inferq_worker.sampling.adaptive import LOW_ENTROPY, Adaptive
 from inferq_worker.sampling.bans import MarkerBan, MinTokens
+from inferq_worker.sampling.digits import DigitLimit
 from inferq_worker.sampling.draws import FIXED_PART, MOVING_PART, NO_LOGPROBS, Draws, read_logprob
 from inferq_worker.sampling.dry import DontRepeat
 from inferq_worker.sampling.fixed import Bias, TopSigma
@@ -103,6 +104,8 @@ def _processors(
     if options.grammar:
         assert matcher and vocabulary
         yield GrammarMask(options, matcher, place, vocabulary)
+        if options.grammar.whole_answer and options.grammar.field in ("response_format", "tools"):
+            yield DigitLimit(place, vocabulary)
     if options.thinking:
         assert vocabulary
         yield ThinkingBudget(options, options.thinking, place, vocabulary)
