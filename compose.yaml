@@ -1,4 +1,4 @@
-# docker compose up              Redis and a CPU worker
+# docker compose up              Redis, a CPU worker and the side jobs
 # docker compose up worker-gpu   Redis and a GPU worker
 name: inferq
 
@@ -6,9 +6,13 @@ x-worker: &worker
   environment:
     INFERQ_REDIS: redis://redis:6379
     INFERQ_MODEL: ${INFERQ_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+    INFERQ_ADAPTER_DIR: /adapters
+    INFERQ_WEBHOOK_HOSTS:
+    INFERQ_WEBHOOK_SECRET:
     HF_TOKEN:
   volumes:
     - models:/models
+    - ./adapters:/adapters:ro
   depends_on:
     redis:
       condition: service_healthy
@@ -31,13 +35,18 @@ services:
 
   worker:
     <<: *worker
-    build:
+    build: &cpu-image
       context: .
       dockerfile: ops/Dockerfile
       target: cpu
       args:
         # pip's index for torch's CPU build makes the image several gigabytes smaller.
         TORCH_INDEX: ${TORCH_INDEX:-}
+
+  jobs:
+    <<: *worker
+    build: *cpu-image
+    command: [jobs]
 
   worker-gpu:
     <<: *worker

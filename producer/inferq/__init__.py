@@ -1,9 +1,11 @@
 """Send requests to inferq workers through Redis, and read their answers."""
 
+from inferq.adapters import Adapters
 from inferq.async_client import AsyncClient
 from inferq.client import Client
 from inferq.errors import (
     BacklogFullError,
+    ControlError,
     IdConflictError,
     InferqError,
     InvalidRequestError,
@@ -14,13 +16,16 @@ from inferq.errors import (
     RequestLostError,
     WaitTimeoutError,
 )
-from inferq.protocol import Done, Request, Start, Token, ToolCall, WorkerStatus
+from inferq.protocol import Ack, Done, Request, Start, Token, ToolCall, WorkerStatus
 from inferq.ticket import Ticket
 
 __all__ = [
+    "Ack",
+    "Adapters",
     "AsyncClient",
     "BacklogFullError",
     "Client",
+    "ControlError",
     "Done",
     "IdConflictError",
     "InferqError",

@@ -86,10 +86,9 @@ class Endpoint:
     def __str__(self) -> str:
         return self._shown
 
-    def connect(self) -> redis.Redis:
-        return cast(
-            redis.Redis, self._open(redis, redis.retry.Retry(NoBackoff(), 0, _RECONNECT_AFTER))
-        )
+    def connect(self, timeout_s: float = 5) -> redis.Redis:
+        retry = redis.retry.Retry(NoBackoff(), 0, _RECONNECT_AFTER)
+        return cast(redis.Redis, self._open(redis, retry, timeout_s))
 
     @contextmanager
     def session(self) -> Iterator[Any]:
@@ -104,9 +103,9 @@ class Endpoint:
         retry = redis.asyncio.retry.Retry(NoBackoff(), 0, _RECONNECT_AFTER)
         return cast(redis.asyncio.Redis, self._open(redis.asyncio, retry))
 
-    def _open(self, library: Any, retry: object) -> object:
+    def _open(self, library: Any, retry: object, timeout_s: float = 5) -> object:
         # Callers retry for themselves, knowing what is safe to repeat.
-        settings = {"retry": retry, "socket_timeout": 5, "socket_connect_timeout": 2}
+        settings = {"retry": retry, "socket_timeout": timeout_s, "socket_connect_timeout": 2}
         pool = {"max_connections": 2**20}
         if not self._topology:
             return library.Redis.from_url(self._url, **settings, **pool)

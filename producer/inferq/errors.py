@@ -2,9 +2,15 @@
 
 from typing import Any
 
-from inferq.protocol import Done, Error
+from inferq.protocol import Ack, Done, Error
 
-_CALLER_FAULTS = {"invalid_request", "too_large", "context_overflow", "unsupported"}
+_CALLER_FAULTS = {
+    "invalid_request",
+    "too_large",
+    "context_overflow",
+    "unsupported",
+    "unknown_adapter",
+}
 
 
 class InferqError(Exception):
@@ -41,6 +47,14 @@ class OutputError(InferqError):
     def __init__(self, message: str, done: Done | None = None) -> None:
         super().__init__(message)
         self.done = done
+
+
+class ControlError(InferqError):
+    """A worker refused a control message, or did not answer. `acks` has the answers, by worker."""
+
+    def __init__(self, message: str, acks: dict[str, Ack] | None = None) -> None:
+        super().__init__(message)
+        self.acks = acks or {}
 
 
 class RequestError(InferqError):

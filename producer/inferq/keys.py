@@ -1,4 +1,4 @@
-"""The names of a queue's public keys."""
+"""The names of a queue's keys."""
 
 import re
 
@@ -30,6 +30,11 @@ class Keys:
         self.workers = f"{self.prefix}workers"
         self.control = f"{self.prefix}control"
         self.dead = f"{self.prefix}dead"
+        self.adapters = f"{self.prefix}adapters"
+        # The side jobs that are due, and the sign of life of the process that runs them.
+        self.chores = f"{self.prefix}chores"
+        self.jobs = f"{self.prefix}jobs"
+        self.webhook_hosts = f"{self.prefix}webhook-hosts"
 
     def requests_of(self, request_class: str) -> str:
         return self.prefix + stream_of(request_class)
@@ -42,3 +47,6 @@ class Keys:
 
     def acks(self, message_id: str) -> str:
         return f"{self.prefix}acks:{message_id}"
+
+    def chore(self, kind: str, name: str) -> str:
+        return f"{self.prefix}{kind}:{name}"

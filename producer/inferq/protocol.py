@@ -10,6 +10,9 @@ ID_PATTERN = r"[A-Za-z0-9_.:-]{1,128}"
 MAX_TOP_LOGPROBS = 20
 CLASS_PATTERN = r"[A-Za-z0-9_.-]{1,64}"
 NORMAL_CLASS = "normal"
+ADAPTER_PATTERN = CLASS_PATTERN
+BASE_ADAPTER = "base"
+MAX_URL_LENGTH = 2048
 
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -47,6 +50,7 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
 
     stream: bool | None = None
     timeout_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    webhook: Annotated[str, Meta(min_length=1, max_length=MAX_URL_LENGTH)] | None = None
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -65,6 +69,7 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    logprob_tokens: bool | None = None
 
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     repetition_penalty_window: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
@@ -92,19 +97,22 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
 
     session: Annotated[str, Meta(max_length=1024)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    adapter: str | None = None
 
 
-class TopLogprob(Struct, gc=False):
+class TopLogprob(Struct, gc=False, omit_defaults=True):
     token_id: int
     logprob: float
+    token: str | None = None
 
 
-class Logprob(Struct, gc=False):
+class Logprob(Struct, gc=False, omit_defaults=True):
     """A token's log-probability under the model, before penalties and temperature."""
 
     token_id: int
     logprob: float
     top: list[TopLogprob]
+    token: str | None = None
 
 
 class Usage(Struct, kw_only=True):
@@ -149,6 +157,11 @@ class Choice(Struct, kw_only=True, omit_defaults=True):
     tool_calls: list[ToolCall] | None = None
 
 
+class AdapterName(Struct, frozen=True):
+    name: str
+    version: str
+
+
 class _Event(Struct, tag_field="type", kw_only=True, omit_defaults=True, gc=False):
     id: str
     seq: int
@@ -159,6 +172,7 @@ class Start(_Event, tag="start", kw_only=True):
     model: str
     fingerprint: str
     seed: int
+    adapter: AdapterName | None = None
     request_hash: str
 
 
@@ -233,6 +247,8 @@ class WorkerStatus(Struct, kw_only=True):
     kernels: str | None = None
     classes: list[str] = []
     capabilities: list[str] = []
+    adapters: list[AdapterName] = []
+    active_adapter: str | None = None
     limits: dict[str, int] = {}
     load: dict[str, int] = {}
     totals: dict[str, int] = {}
@@ -245,12 +261,35 @@ class Control(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     id: str
     op: str
     worker: str | None = None
+    name: str | None = None
+    source: Annotated[str, Meta(max_length=4096)] | None = None
 
 
 class Ack(Struct, kw_only=True):
     worker: str
     ok: bool
     message: str
+    version: str | None = None
+
+
+class AdapterVersion(Struct, frozen=True):
+    version: str
+    source: str
+
+
+class AdapterHistory(Struct, frozen=True):
+    # The one to serve, then those that a rollback goes back to.
+    versions: Annotated[list[AdapterVersion], Meta(min_length=1)]
+
+
+class WantedAdapters(Struct, frozen=True, kw_only=True):
+    """The `adapters` key: what every worker of a queue converges on."""
+
+    v: int = VERSION
+    # The last entry of `control` that changed it.
+    entry: str = "0-0"
+    active: str | None = None
+    adapters: dict[str, AdapterHistory] = {}
 
 
 class DeadLetter(Struct, kw_only=True):

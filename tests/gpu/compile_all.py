@@ -87,10 +87,12 @@ class MetaWeights:
 
 
 def main(capability, dtype, shape="{}"):
+    # Adapters double the variants, so one target has them.
+    slots = 8 if capability == "90" else 0
     device = CompilingDevice(int(capability))
     kernels = TritonKernels(device)
     architecture = Architecture(LlamaConfig(**LLAMA_8B | json.loads(shape)))
-    model = Decoder(architecture, MetaWeights(getattr(torch, dtype)), kernels, 8192)
+    model = Decoder(architecture, MetaWeights(getattr(torch, dtype)), kernels, 8192, slots)
     runner = ModelRunner(model, [kernels.batch(2048, 256, 8192, 16)])
     runner.profile()
     runner.allocate_cache(1 << 12)

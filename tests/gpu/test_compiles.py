@@ -32,7 +32,9 @@ def test_every_kernel_compiles_for_an_8b_llama(runs, capability):
     run, instruction = runs[capability], "wgmma.mma_async" if capability == "90" else "mma.sync"
     assert run.returncode == 0, run.stderr
     variants = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {variant["name"] for variant in variants} == KERNELS
+    assert {variant["name"] for variant in variants} == KERNELS | (
+        {"shrink", "expand"} if capability == "90" else set()
+    )
     assert all(variant["fits"] and variant["cubin"] for variant in variants)
     # Exactness needs one tensor-core instruction at every batch size, and one attention kernel.
     for variant in variants:

@@ -14,6 +14,8 @@ LINEAR = pytest.mark.parametrize(
         (19, 100, 130, "gate bias norm add"),
         (3, 70, 2048, "bias add"),
         (260, 33, 65, "gate"),
+        (19, 70, 130, "lora gate norm"),
+        (7, 37, 1024, "lora bias add"),
     ],
 )
 
@@ -24,7 +26,7 @@ def test_linear(kernels, reference, dtype, close, rows, outputs, inputs, feature
     close(ops.linear(kernels, *case), ops.linear(reference, *case))
 
 
-@pytest.mark.parametrize("features", ["gate bias norm", "add"])
+@pytest.mark.parametrize("features", ["gate bias norm lora", "add"])
 def test_linear_through_cublas(device, reference, dtype, close, features):
     case = (ops.values(0, 5, 71, dtype=dtype), 37, dtype, features)
     close(ops.linear(CublasKernels(device), *case), ops.linear(reference, *case))
@@ -36,6 +38,13 @@ def test_a_row_of_linear_is_the_same_in_any_batch(kernels, dtype, features):
     whole = ops.linear(kernels, x, *case)
     for count in (1, 17, 40, 129):
         assert torch.equal(ops.linear(kernels, x[count:][:count], *case), whole[count:][:count])
+
+
+def test_a_row_is_the_same_beside_any_adapters(kernels, dtype):
+    x, case = ops.values(0, 20, 130, dtype=dtype), (40, dtype)
+    mixed = ops.linear(kernels, x, *case, "lora")
+    assert torch.equal(mixed[14:17], ops.linear(kernels, x[14:17], *case, "lora"))
+    assert torch.equal(mixed[:2], ops.linear(kernels, x[:2], *case))
 
 
 def test_embed_and_gather(kernels, dtype):

@@ -16,6 +16,7 @@ from inferq_worker.models.files import find_model
 from inferq_worker.scheduler.policy import Limits
 from inferq_worker.scheduler.sequence import Chunk, Sequence
 from inferq_worker.verify import Answer, compare
+from support.adapters import generate_adapted, save_adapter
 from support.engines import load, record
 from support.tiny import save_tiny_model
 
@@ -81,6 +82,22 @@ def test_tokens_equal_the_references_and_stay_exact(folder, load_triton):
     assert outcomes(alone) == outcomes(results[1:2])
     apart = generate(load_triton(folder, always_mixed=False), RECORDS)
     assert outcomes(apart) == outcomes(results)
+
+
+def test_adapters_in_graphs_with_fewer_slots_than_adapters(folder, load_triton, device, tmp_path):
+    targets = (["q_proj", "up_proj", "embed_tokens"], ["down_proj", "lm_head"])
+    adapters = [
+        save_adapter(folder, tmp_path / str(seed), seed, target_modules=modules)
+        for seed, modules in enumerate(targets)
+    ]
+    jobs = [(record([5, 6, 7], 3, temperature=0, top_logprobs=1), a) for a in (None, *adapters)]
+    found = generate_adapted(load_triton(folder, adapter_slots=1), jobs)
+    expected = generate_adapted(load(folder, kernels="reference"), jobs)
+    assert ON_GPU or device.calls["replay"]
+    assert len({done.logprobs[1].logprob for done in found}) == 3
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.logprobs[2].logprob == pytest.approx(theirs.logprobs[2].logprob, abs=0.05)
 
 
 @pytest.mark.parametrize("preemption", ["recompute", "swap"])

@@ -111,7 +111,7 @@ def nested(depth):
         (text(v=2), "unsupported", "v", "protocol 1"),
         (text(n=2, temperature=0), "invalid_request", "n", "greedy"),
         (text(n=129), "invalid_request", "n", "<= 128"),
-        (text(adapter="x"), "unsupported", "adapter", "not supported"),
+        (text(adapter="x y"), "invalid_request", "adapter", "name@version"),
         (chat(role="robot"), "invalid_request", "messages[0].role", "one of"),
         (chat(content="rude"), "invalid_request", "messages", "not here"),
         (chat(content=None), "invalid_request", "messages[0].content", "string"),

@@ -102,3 +102,21 @@ def test_no_token_comes_from_bad_logits_or_a_full_ban(kernels, reference):
     records = [record([0], 2), record([0], 2, temperature=0), banned, record([0], 2, top_k=1)]
     for backend in (kernels, reference):
         assert ops.sample(backend, logits, records)["token"].tolist() == [-1, -1, -1, 2]
+
+
+@pytest.mark.parametrize("features", ["norm bias add", "gate norm"])
+def test_low_rank_updates(kernels, native, reference, features):
+    case = (ops.values(0, 80, 801), 37, torch.bfloat16, f"lora {features}")
+    found = ops.linear(kernels, *case)
+    torch.testing.assert_close(found, ops.linear(reference, *case), atol=2e-5, rtol=2e-5)
+    assert torch.equal(found, ops.linear(native, *case))
+    assert torch.equal(found[7:12], ops.linear(kernels, case[0][7:12], *case[1:]))
+    unchanged = (found == ops.linear(kernels, *case[:3], features)).all(1)
+    assert unchanged.tolist() == [row % 7 in (0, 1, 6) for row in range(80)]
+
+
+def test_low_rank_updates_of_an_embedding(kernels, reference):
+    case = (ops.values(0, 67, 23), [66, 0, 17, 8, 31, 66, 17], True)
+    torch.testing.assert_close(
+        ops.embed_and_gather(kernels, *case), ops.embed_and_gather(reference, *case)
+    )

@@ -2,12 +2,14 @@
 
 import random
 from array import array
+from dataclasses import replace
 
 import torch
 
 from inferq_worker.job import Dry, Pick
 from inferq_worker.kernels.batch import Extent
 from inferq_worker.kernels.interface import Attention, LayerCache, Norm, Projection
+from inferq_worker.kernels.lora import Lora, LoraSlots, Packed
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.sampling.draws import Draws, read_logprob
 from inferq_worker.sampling.sampler import Sampler
@@ -47,8 +49,9 @@ def prompt_batch(kernels, token_ids):
     return batch
 
 
-def embed_and_gather(kernels, table, tokens):
+def embed_and_gather(kernels, table, tokens, lora=False):
     batch, matrix = prompt_batch(kernels, tokens), kernels.matrix(Projection(table))
+    matrix = adapted(kernels, matrix, batch, table.dtype, embedding=True) if lora else matrix
     rows = kernels.rows(batch, Extent.TOKENS, table.shape[1], torch.float32)
     last = kernels.rows(batch, Extent.SAMPLES, table.shape[1], torch.float32)
     run(kernels, batch, lambda: (kernels.embed(matrix, rows), kernels.gather(rows, last)))
@@ -57,6 +60,29 @@ def embed_and_gather(kernels, table, tokens):
 
 def norm(kernels, seed, width):
     return Norm((1 + values(seed, width, scale=0.3)).to(kernels.device), 1e-5)
+
+
+def adapted(kernels, matrix, batch, dtype, embedding=False):
+    """Gives row i the slot i % 7 // 2 - 1. The last slot has no update for this matrix."""
+    inputs, outputs = matrix.inputs, matrix.outputs * (1 + matrix.gated)
+    inputs, outputs = (outputs, inputs) if embedding else (inputs, outputs)
+    slots = LoraSlots(3, 2, kernels.device)
+    memory = torch.zeros(1 << 17, dtype=torch.int64, device=kernels.device)
+    slots.table, free = memory[:18].view(3, 2, 3), memory[32:].view(kernels.activation_dtype(dtype))
+    for slot, rank in enumerate((5, 35, 0)):
+        down = values(slot, rank, inputs, scale=inputs**-0.5, dtype=dtype).float()
+        up = values(slot + 5, outputs, rank, scale=0.2, dtype=dtype).float()
+        down, up, rank = kernels.low_rank(down, up, matrix.gated) if rank else (down, up, 0)
+        weights, free = (
+            free[: down.numel() + up.numel() + 16],
+            free[down.numel() + up.numel() + 16 :],
+        )
+        weights[:-16] = torch.cat([down.flatten(), up.flatten()])
+        layout = torch.tensor([[0, 0, 0], [0, down.numel(), rank]])
+        slots.install(slot, Packed(weights, layout), kernels.copy)
+    batch.adaptable, batch.counts.host[Extent.ADAPTED] = True, 1
+    batch.adapters.host[:] = [row % 7 // 2 - 1 for row in range(len(batch.adapters.host))]
+    return replace(matrix, lora=Lora(slots, 1))
 
 
 def linear(kernels, x, outputs, dtype, features=""):
@@ -70,6 +96,7 @@ def linear(kernels, x, outputs, dtype, features=""):
     ]
     matrix = kernels.matrix(*layers)
     batch, activations = prompt_batch(kernels, [0] * rows), kernels.activation_dtype(dtype)
+    matrix = adapted(kernels, matrix, batch, dtype) if "lora" in features else matrix
     source = filled(kernels, batch, Extent.TOKENS, x, activations)
     out = filled(kernels, batch, Extent.TOKENS, values(3, 1, outputs).expand(rows, -1), activations)
     weights = norm(kernels, 4, inputs) if "norm" in features else None

@@ -50,6 +50,15 @@ class Fleet:
         self.workers.append(worker)
         return worker
 
+    def start_jobs(self, **options):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        command = [sys.executable, "-m", "inferq", "jobs", "--queue", self.queue, *flags]
+        log_path = self.folder / f"jobs-{len(self.workers)}.log"
+        self.workers.append(jobs := WorkerProcess(command, {"INFERQ_REDIS": self.url}, log_path))
+        wait_for(lambda: jobs.logged("ready") or jobs.poll() is not None)
+        assert jobs.poll() is None, jobs.log
+        return jobs
+
     def start(self, count=None, **options):
         """Launches one worker, or a list of `count`, and waits until they are ready."""
         workers = [self.launch(**options) for _ in range(count or 1)]

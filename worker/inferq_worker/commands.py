@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from inferq.cli.options import Command
 from inferq.cli.terminal import complain
 from inferq.errors import InferqError
+from inferq_worker.jobs.settings import JobsOptions
 from inferq_worker.settings import ModelOptions, WorkerOptions
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _require_extra() -> None:
-    for package in ("torch", "transformers", "structlog", "psutil", "jinja2", "llguidance"):
+    for package in ("torch", "transformers", "structlog", "psutil", "jinja2", "llguidance", "rq"):
         if not importlib.util.find_spec(package):
             raise InferqError(f"{package} is missing: install inferq with its [worker] extra")
 
@@ -67,8 +68,17 @@ def verify(options: ModelOptions) -> None:
     run_verify(options)
 
 
+def jobs(options: JobsOptions) -> None:
+    """Run a queue's side jobs: batches, webhooks and adapter checks."""
+    _require_extra()
+    from inferq_worker.jobs.service import run_jobs
+
+    run_jobs(options)
+
+
 COMMANDS = [
     Command("demo", ModelOptions, demo),
     Command("worker", WorkerOptions, worker),
+    Command("jobs", JobsOptions, jobs),
     Command("verify", ModelOptions, verify),
 ]

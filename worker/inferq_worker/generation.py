@@ -35,7 +35,9 @@ class Branch:
 class Generation:
     def __init__(self, job: Job, vocabulary: Vocabulary, identity: Identity) -> None:
         record, options = job.record, job.record.options
-        origin = Origin(job.request_class, record.cache_salt, record.in_session, options.n)
+        origin = Origin(
+            job.request_class, record.cache_salt, record.in_session, options.n, job.adapter
+        )
         self.job = job
         self.transcript = Transcript(job, vocabulary)
         self.branches = [

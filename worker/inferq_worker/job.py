@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -79,6 +79,23 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0
     n: int = 1
     top_logprobs: int | None = None
+    logprob_tokens: bool = False
+
+
+class AdapterChoice(msgspec.Struct, frozen=True):
+    """As the request asked for it, and from its admission on with the version that it got."""
+
+    name: str
+    version: str | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One version, in memory. `packed` is in the kernels' layout."""
+
+    version: str
+    packed: Any
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,6 +110,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     traceparent: str | None = None
     cache_salt: str = ""
     in_session: bool = False
+    adapter: AdapterChoice | None = None
 
     @property
     def length(self) -> int:
@@ -135,6 +153,7 @@ class Job:
     request_class: str = NORMAL_CLASS
     # The record's grammar, compiled before the job reaches the engine. Choices use copies.
     matcher: "LLMatcher | None" = None
+    adapter: Adapter | None = None
 
 
 Emission = tuple[Job, Event]
@@ -155,7 +174,7 @@ class RefusalError(Exception):
             code=self.code,
             message=str(self)[:2000].encode(errors="backslashreplace").decode(),
             field=self.field and self.field[:200].encode(errors="backslashreplace").decode(),
-            retryable=self.code == "model_changed",
+            retryable=self.code in ("model_changed", "adapter_unavailable"),
             metadata=verbatim(metadata),
             request_hash=request_hash,
         )

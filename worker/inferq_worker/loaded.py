@@ -1,7 +1,10 @@
 """A model that is ready to serve, as the service sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from inferq_worker.adapters.sources import Content
 from inferq_worker.intake.profile import Profile
 from inferq_worker.job import Job
 from inferq_worker.runner.interface import Runner
@@ -20,6 +23,8 @@ class LoadedModel:
     kernels: str
     exact: bool
     grammars: Grammars
+    # Checks an adapter against the model, and lays it out for the kernels.
+    pack_adapter: Callable[[Content], Any] | None = None
 
     def equip(self, job: Job) -> None:
         """The slow part of a job's start, for a thread other than the engine's. It may refuse."""

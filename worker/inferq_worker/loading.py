@@ -1,15 +1,18 @@
 """From a model's files and the options to a model that is ready to serve."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from inferq.errors import InferqError
+from inferq_worker.adapters.packing import pack
 from inferq_worker.devices import Device, open_device
 from inferq_worker.intake.profile import Profile
 from inferq_worker.loaded import LoadedModel
 from inferq_worker.models.architecture import Architecture, read_architecture
-from inferq_worker.models.decoder import Decoder
+from inferq_worker.models.decoder import Decoder, decoder_targets
 from inferq_worker.models.defaults import eos_token_ids, request_defaults
 from inferq_worker.models.files import ModelFiles
+from inferq_worker.models.targets import Targets
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.models.weights import Checkpoint, Weights
 from inferq_worker.runner.cache import bytes_per_token
@@ -38,6 +41,7 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
     context = context_length(options, shape.context)
     cache_tokens = resources.blocks * options.block_size
     eos = eos_token_ids(files, tokenizer)
+    packer = partial(pack, runner.model.targets, device.kernels, runner.model.dtype)
     return LoadedModel(
         runner=runner,
         scheduler=build_scheduler(options, resources, fingerprint.result()),
@@ -54,7 +58,12 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
         kernels=device.kernels.name,
         exact=device.kernels.exact,
         grammars=Grammars(tokenizer.backend_tokenizer, shape.vocab_size),
+        pack_adapter=packer if options.adapter_slots else None,
     )
+
+
+def adapter_targets(files: ModelFiles) -> Targets:
+    return decoder_targets(read_architecture(files), Checkpoint(files))
 
 
 def build_runner(
@@ -62,7 +71,7 @@ def build_runner(
 ) -> tuple[ModelRunner, Resources]:
     context, block_size = context_length(options, shape.context), options.block_size
     limits = step_limits(options, device.default_limits, context)
-    model = Decoder(shape, weights, device.kernels, context)
+    model = Decoder(shape, weights, device.kernels, context, options.adapter_slots)
     sizes = (limits.max_batch_tokens, limits.max_batch_size, context, block_size)
     batches = [device.kernels.batch(*sizes) for _ in range(1 if options.always_mixed else 2)]
     runner = ModelRunner(model, batches)

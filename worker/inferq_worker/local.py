@@ -46,8 +46,8 @@ def burst(
             return done
 
 
-def generate(model: LoadedModel, records: Iterable[Record]) -> list[Done]:
-    """Runs the records together, to their ends."""
+def generate(model: LoadedModel, records: Iterable[Record | Job]) -> list[Done]:
+    """Runs them together, to their ends."""
     results: dict[Job, Done] = {}
 
     def collect(emissions: list[Emission]) -> None:
@@ -58,7 +58,7 @@ def generate(model: LoadedModel, records: Iterable[Record]) -> list[Done]:
                 results[job] = event
 
     engine = Engine(model, "local", collect)
-    jobs = [Job(str(index), "", record) for index, record in enumerate(records)]
+    jobs = [r if isinstance(r, Job) else Job(str(i), "", r) for i, r in enumerate(records)]
     for job in jobs:
         model.equip(job)
         engine.pending.submit(job)

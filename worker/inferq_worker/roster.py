@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from inferq.protocol import Event, FinishReason, RequestSnapshot
 from inferq_worker.generation import Branch, Generation
@@ -37,6 +38,8 @@ class Roster:
         self.completions = self.tokens = 0
 
     def absorb(self, arrivals: Arrivals) -> None:
+        for control in arrivals.controls:
+            control()
         for job in arrivals.jobs:
             self._enrol(Generation(job, self._vocabulary, self._identity))
         for job in arrivals.withdrawn:
@@ -86,8 +89,10 @@ class Roster:
             self._emit(events)
 
     def oldest(self) -> RequestSnapshot | None:
-        """Any thread may ask."""
-        return next(map(self._snapshot, list(self.by_job.values())), None)
+        """Any thread may ask, even as the request ends."""
+        with suppress(IndexError):
+            return self._snapshot(list(self.by_job.values())[0])  # noqa: RUF015
+        return None
 
     def _enrol(self, generation: Generation) -> None:
         self.by_job[generation.job] = generation
@@ -114,6 +119,8 @@ class Roster:
     def _close(self, generation: Generation) -> None:
         for branch in generation.branches:
             self._retire(branch)
+        # They refer back to it, and the cycle would keep its adapter and grammar in memory.
+        generation.branches = []
         del self.by_job[generation.job]
         self._timed.discard(generation)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, structs
@@ -21,6 +22,7 @@ _Bytes = Annotated[int, Meta(ge=1)]
 _CLASSES = ",".join(f"{name}={weight:g}" for name, weight in DEFAULT_WEIGHTS.items())
 _Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
+_Slots = Annotated[int, Meta(ge=0, le=256)]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
 _Fraction = Annotated[float, Meta(gt=0, le=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e8)]
@@ -30,8 +32,8 @@ _Budget = Annotated[int, Meta(ge=0, le=2**30)]
 _Marker = Annotated[str, Meta(pattern=r"^\S{1,64}$")]
 _Markers = Annotated[str, Meta(pattern=r"^\S{1,64} \S{1,64}$")]
 _ToolFormat = Literal["tool_call", "llama3"]
-_LogLevel = Literal["debug", "info", "warning", "error"]
-_LogFormat = Literal["auto", "console", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["auto", "console", "json"]
 
 
 class ModelOptions(QueueOptions, kw_only=True):
@@ -47,6 +49,7 @@ class ModelOptions(QueueOptions, kw_only=True):
     kv_cache_tokens: Annotated[Count | None, about("The size of the KV pool.")] = None
     block_size: Annotated[_BlockSize, about("Tokens in a KV block: a multiple of 16.")] = 16
     always_mixed: Annotated[bool, about("Prefill and decode in one pass. On by default.")] = True
+    adapter_slots: Annotated[_Slots, about("Adapters in one batch; 0 turns them off.")] = 8
     gpu_memory_fraction: Annotated[_Fraction, about("This worker's share of the GPU.")] = 0.9
     gpu_lease_dir: Annotated[str, about("Where workers register their shares.")] = (
         "/tmp/inferq-gpus"
@@ -91,10 +94,12 @@ class WorkerOptions(ModelOptions, kw_only=True):
     retention: Annotated[_Duration, about("Seconds that events outlive their request.")] = 600
     request_timeout: Annotated[_Duration | None, about("The default of timeout_s.")] = None
     max_request_bytes: Annotated[Count, about("The size of the largest request.")] = 8 << 20
-    log_level: Annotated[_LogLevel, about("debug, info, warning or error.")] = "info"
-    log_format: Annotated[_LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
+    log_level: Annotated[LogLevel, about("debug, info, warning or error.")] = "info"
+    log_format: Annotated[LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
     classes: Annotated[str, about("The classes to serve, with their weights.")] = _CLASSES
     telemetry: Annotated[bool, about("Lanes, phases and metrics. On by default.")] = True
+    adapter_dir: Annotated[str | None, about("The folder that local adapters are under.")] = None
+    max_adapter_bytes: Annotated[_Bytes, about("The largest adapter to keep in Redis.")] = 256 << 20
 
     adaptive_sampling: Annotated[bool, about("For requests that do not say.")] = False
     repetition_detection: Annotated[bool, about("For requests that do not say.")] = False
@@ -103,6 +108,13 @@ class WorkerOptions(ModelOptions, kw_only=True):
     tool_format: Annotated[_ToolFormat | None, about("tool_call or llama3.")] = None
     tool_markers: Annotated[_Markers | None, about("Two, with a space between.")] = None
     code_fence: Annotated[_Marker, about("What opens and closes code.")] = "```"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapter_dir and not Path(self.adapter_dir).is_dir():
+            raise InferqError(f"--adapter-dir {self.adapter_dir} is not a folder")
+        if self.adapter_dir and not self.adapter_slots:
+            raise InferqError("--adapter-dir needs --adapter-slots above 0")
 
     def rules(self) -> Rules:
         def pair(markers: str | None) -> tuple[str, str] | None:

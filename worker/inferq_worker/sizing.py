@@ -25,7 +25,13 @@ def step_limits(options: ModelOptions, defaults: Limits, context: int) -> Limits
                 f"with --no-chunked-prefill, --max-batch-tokens must hold a whole context beside "
                 f"a batch: {context + size}; or lower --max-model-len"
             )
-        return Limits(size, tokens or context + size, context, chunked=False)
+        return Limits(
+            size,
+            tokens or context + size,
+            context,
+            chunked=False,
+            adapter_slots=options.adapter_slots,
+        )
     tokens = tokens or max(defaults.max_batch_tokens, 2 * (size or 0), chunk or 0)
     quarters = 3 if options.policy == "throughput_first" else 2
     return Limits(
@@ -33,6 +39,7 @@ def step_limits(options: ModelOptions, defaults: Limits, context: int) -> Limits
         max_batch_tokens=tokens,
         max_prefill_tokens=chunk or max(1, tokens * quarters // 4),
         adaptive=options.adaptive_chunks,
+        adapter_slots=options.adapter_slots,
     )
 
 

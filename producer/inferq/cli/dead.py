@@ -13,7 +13,7 @@ from inferq.cli.terminal import printable
 from inferq.connection import Endpoint
 from inferq.errors import InferqError
 from inferq.keys import FIELD, Keys
-from inferq.protocol import DeadLetter
+from inferq.protocol import VERSION, DeadLetter
 
 _PAGE = 50
 
@@ -59,6 +59,9 @@ def replay(options: LetterOptions) -> None:
     keys = Keys(options.queue)
     with Endpoint(options.redis).session() as redis:
         for entry, letter in _letters(redis, keys, options.letter):
+            if letter.reason == "webhook":
+                _post_again(redis, keys, entry, letter)
+                continue
             # The same each time, so a replay that was interrupted runs nothing twice.
             new_id = f"{letter.id[:100]}.replay-{hashlib.sha256(entry.encode()).hexdigest()[:12]}"
             try:
@@ -71,6 +74,18 @@ def replay(options: LetterOptions) -> None:
             redis.xadd(keys.prefix + letter.stream, {FIELD: payload})
             redis.xdel(keys.dead, entry)
             print(printable(f"{letter.id} is queued as {new_id}"))
+
+
+def _post_again(redis: Any, keys: Keys, entry: str, letter: DeadLetter) -> None:
+    hook, name = (
+        msgspec.json.decode(letter.request, type=dict[str, msgspec.Raw]),
+        f"{letter.id}:{entry}",
+    )
+    fields = {"url": msgspec.json.decode(hook["url"]), "event": bytes(hook["event"])}
+    redis.hset(keys.chore("webhook", name), mapping={"v": VERSION, "id": letter.id, **fields})
+    redis.zadd(keys.chores, {f"webhook:{name}": 0})
+    redis.xdel(keys.dead, entry)
+    print(printable(f"the webhook of {letter.id} is queued"))
 
 
 def purge(options: LetterOptions) -> None:

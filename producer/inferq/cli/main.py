@@ -5,12 +5,16 @@ from importlib.metadata import entry_points
 
 import typer
 
-from inferq.cli import ask, bench, dead, fleet
+from inferq.cli import adapter, ask, batch, bench, dead, fleet
 from inferq.cli.options import Command
 from inferq.cli.terminal import complain
 from inferq.errors import InferqError
 
-_GROUPS = {"dead": "Requests that could not be served."}
+_GROUPS = {
+    "adapter": "LoRA adapters across the fleet.",
+    "batch": "Files of requests, run in the background.",
+    "dead": "Requests that could not be served.",
+}
 
 
 def all_commands() -> list[Command]:
@@ -18,7 +22,15 @@ def all_commands() -> list[Command]:
     extras = [
         command for point in entry_points(group="inferq.commands") for command in point.load()
     ]
-    return [*extras, ask.COMMAND, bench.COMMAND, *fleet.COMMANDS, *dead.COMMANDS]
+    return [
+        *extras,
+        ask.COMMAND,
+        bench.COMMAND,
+        *fleet.COMMANDS,
+        *adapter.COMMANDS,
+        *batch.COMMANDS,
+        *dead.COMMANDS,
+    ]
 
 
 def build_app() -> typer.Typer:

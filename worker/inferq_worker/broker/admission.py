@@ -9,6 +9,7 @@ import structlog
 
 from inferq.keys import class_of
 from inferq.protocol import DeadLetter, Token
+from inferq_worker.broker.hosts import objection_to
 from inferq_worker.broker.inbox import Ability
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
@@ -57,6 +58,12 @@ class Admission:
         if not self._ledger.holds(claim):
             return
         prepared = self._prepare(claim.default_id, payload)
+        unheard = self._check_webhook(prepared.webhook) if prepared.webhook else None
+        claim.webhook = None if unheard else prepared.webhook
+        if unheard:
+            error = unheard.event(prepared.id, prepared.request_hash, 1, prepared.metadata_json)
+            answer = msgspec.json.encode(error).decode()
+            prepared = msgspec.structs.replace(prepared, record=None, answer=answer)
         verdict, *state = self._link.persist(
             "start a request",
             lambda: self._link.script(
@@ -77,6 +84,15 @@ class Admission:
             self._outbox.end(claim, Ending(dead=letter))
         else:
             self._ledger.drop(claim)
+
+    def _check_webhook(self, url: str) -> RefusalError | None:
+        link = self._link
+        hosts = link.persist("read hosts", lambda: link.redis.get(link.keys.webhook_hosts))
+        if not hosts:
+            cause = "this queue posts none; `inferq jobs --webhook-hosts` turns them on"
+            return RefusalError("webhook", cause, "unsupported")
+        objection = objection_to(url, hosts.decode())
+        return RefusalError("webhook", objection) if objection else None
 
     def _begin(
         self,
@@ -103,7 +119,7 @@ class Admission:
         claim.events = [event.decode() for event in stored_events]
         if record is None:
             log.info("answered by intake", request=claim.id)
-            return self._outbox.end(claim, Ending(prepared.answer, claim.request_hash))
+            return self._outbox.end(claim, claim.ending_with(prepared.answer or ""))
         claim.prompt_tokens, claim.choices = len(record.prompt_token_ids), record.options.n
         waited_s = max(0, now_ms - int(claim.entry.partition("-")[0])) / 1000
         job = Job(claim.id, claim.request_hash, record, time.monotonic() - waited_s, attempts)
@@ -119,7 +135,8 @@ class Admission:
             if claim.poison:
                 letter = _dead_letter(claim, prepared, payload, error.code, error.message)
             last = msgspec.json.encode(error).decode()
-            return self._outbox.end(claim, Ending(last, claim.request_hash, letter))
+            return self._outbox.end(claim, claim.ending_with(last, letter))
+        claim.record = job.record
         return self._ledger.start(claim, job)
 
     def _obstacle(self, claim: Claim, job: Job, stored_fingerprint: str) -> RefusalError | None:

@@ -4,13 +4,6 @@
 -- A backlog that fills Redis can only shrink by being served, so requests still start a little
 -- past maxmemory. Beyond that they wait for finished requests' events to expire.
 local HEADROOM = 1.1
-local function overfull()
-  local memory = redis.pcall('INFO', 'memory')
-  if failed(memory) then return false end
-  local function bytes(name) return tonumber(string.match(memory, '\n' .. name .. ':(%d+)')) or 0 end
-  local used = bytes('used_memory') - bytes('mem_not_counted_for_evict')
-  return bytes('maxmemory') > 0 and used > HEADROOM * bytes('maxmemory')
-end
 
 local stream, entry, id = args.stream, args.entry, args.id
 local held = pending(stream, entry, entry, 1, args.worker)[1]
@@ -35,7 +28,7 @@ elseif (first_stream ~= stream or first_entry ~= entry)
   return {'duplicate'}
 end
 
-if args.generates and not record and overfull() then
+if args.generates and not record and memory_beyond(HEADROOM) then
   return redis.error_reply('OOM Redis is over its maxmemory')
 end
 

@@ -1,12 +1,14 @@
 """Reads control messages, in order, and answers each."""
 
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
 import structlog
 
+from inferq.errors import InferqError, RedisUnavailableError
 from inferq.keys import FIELD
 from inferq.protocol import Ack, Control
 from inferq_worker.broker.link import Link
@@ -15,9 +17,16 @@ from inferq_worker.intake.parsing import read_label
 log = structlog.get_logger()
 
 _BLOCK_MS = 2000
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-# Carries out a message, and says what it did.
-Handler = Callable[[], str]
+
+class Outcome(NamedTuple):
+    message: str
+    version: str | None = None
+
+
+# Carries out a message, given with its entry id. An `InferqError` is its refusal.
+Handler = Callable[[Control, str], Outcome]
 
 
 class _Address(msgspec.Struct):
@@ -25,7 +34,7 @@ class _Address(msgspec.Struct):
 
 
 class ControlReader:
-    """Messages from before the worker's start are not for it."""
+    """Messages from before the worker's start are not for it, unless it asks for them."""
 
     def __init__(self, link: Link, retention_s: float, handlers: Mapping[str, Handler]) -> None:
         self._link = link
@@ -34,8 +43,10 @@ class ControlReader:
         newest = link.persist(
             "read control", lambda: link.redis.xrevrange(link.keys.control, count=1)
         )
-        self._position = newest[0][0] if newest else b"0"
+        self._position = self._first = newest[0][0] if newest else b"0-0"
         self.answering = threading.Lock()
+        # Called whenever the stream has been read to its end.
+        self.tend: Callable[[], None] = lambda: None
 
     def run(self) -> None:
         while True:
@@ -43,6 +54,21 @@ class ControlReader:
                 for self._position, fields in entries:
                     with self.answering:
                         self._handle(fields.get(FIELD, b""))
+            self.tend()
+
+    def earlier(self, after: str, ops: Container[str]) -> list[tuple[Control, str]]:
+        """Messages for the whole fleet from before this worker's start, past an entry."""
+        link, messages = self._link, []
+        read = link.redis.xrange
+        entries = link.persist(
+            "read control", lambda: read(link.keys.control, f"({after}", self._first)
+        )
+        for entry, fields in entries:
+            with suppress(*_UNREADABLE):
+                message = _decode(fields.get(FIELD, b""))
+                if message.op in ops and message.worker is None:
+                    messages.append((message, entry.decode()))
+        return messages
 
     def _read(self) -> Any:
         return self._link.redis.xread({self._link.keys.control: self._position}, 100, _BLOCK_MS)
@@ -52,21 +78,33 @@ class ControlReader:
         try:
             if msgspec.json.decode(payload, type=_Address).worker not in (None, self._link.worker):
                 return None
-            op = msgspec.json.decode(payload, type=Control).op
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            message = _decode(payload)
+        except _UNREADABLE as error:
             return self._answer(message_id, False, f"not a control message that I know: {error}")
-        if op not in self._handlers:
+        if message.op not in self._handlers:
             return self._answer(
                 message_id, False, f"op: must be one of {', '.join(self._handlers)}"
             )
-        return self._answer(message_id, True, self._handlers[op]())
+        try:
+            outcome = self._handlers[message.op](message, self._position.decode())
+        except RedisUnavailableError:
+            raise
+        except InferqError as refusal:
+            return self._answer(message_id, False, str(refusal))
+        return self._answer(message_id, True, *outcome)
 
-    def _answer(self, message_id: str, ok: bool, message: str) -> None:
+    def _answer(self, message_id: str, ok: bool, message: str, version: str | None = None) -> None:
+        message = message[:2000].encode(errors="backslashreplace").decode()
         log.info("control message", id=message_id, ok=ok, outcome=message)
-        ack = msgspec.json.encode(Ack(worker=self._link.worker, ok=ok, message=message)).decode()
+        ack = Ack(worker=self._link.worker, ok=ok, message=message, version=version)
+        text = msgspec.json.encode(ack).decode()
         self._link.persist(
             "acknowledge",
             lambda: self._link.script(
-                "acknowledge", id=message_id, ack=ack, retention_ms=self._retention_ms
+                "acknowledge", id=message_id, ack=text, retention_ms=self._retention_ms
             ),
         )
+
+
+def _decode(payload: bytes) -> Control:
+    return msgspec.json.decode(payload, type=Control)

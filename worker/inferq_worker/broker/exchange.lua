@@ -33,13 +33,33 @@ local function store_record(stream, entry, id, blocking, opening)
     'record', opening.record, 'fingerprint', opening.fingerprint, 'length', opening.length,
     'blocking', blocking and 1 or 0)
   redis.call('HSET', claim, 'id', id)
+  if opening.adapter ~= '' then
+    redis.call('HSET', run, 'adapter', opening.adapter)
+    redis.call('SADD', adapter_key(opening.adapter) .. ':users', id)
+  end
   redis.call('PEXPIRE', run, ABANDONED_MS)
   redis.call('PEXPIRE', claim, ABANDONED_MS)
 end
 
-local function finish(id, seq, last, hash)
-  local run, events = run_key(id), events_key(id)
-  append(events, id, seq, last, true)
+-- In the same call as the last event, so that no death can come between them.
+local function pass_on(id, last, webhook)
+  if webhook then
+    local chore = 'webhook:' .. id .. ':' .. now_ms()
+    redis.call('HSET', prefix .. chore, 'v', FORMAT, 'id', id, 'url', webhook, 'event', last)
+    redis.call('ZADD', prefix .. 'chores', 0, chore)
+  end
+  local batch, index = string.match(id, '^batch%.(%x+)%.(%d+)$')
+  if batch and redis.call('HEXISTS', prefix .. 'batch:' .. batch .. ':open', index) == 1 then
+    redis.call('HSET', prefix .. 'batch:' .. batch .. ':results', index, last)
+  end
+end
+
+local function finish(id, seq, ending)
+  local run, events, hash = run_key(id), events_key(id), ending.hash
+  append(events, id, seq, ending.last, true)
+  pass_on(id, ending.last, ending.webhook)
+  local adapter = redis.call('HGET', run, 'adapter')
+  if adapter then redis.call('SREM', adapter_key(adapter) .. ':users', id) end
   for _, field in ipairs(redis.call('HKEYS', run)) do
     local stream, entry = string.match(field, '^copy (%S+) (%S+)$')
     if stream then remove_entry(stream, entry) end
@@ -65,7 +85,7 @@ local function serve(stream, entry, deliveries, id, blocking, sent, events, open
       store_record(stream, entry, id, blocking, opening)
     end
   end
-  if ending.last then finish(id, blocking and 1 or sent + #events + 1, ending.last, ending.hash) end
+  if ending.last then finish(id, blocking and 1 or sent + #events + 1, ending) end
   if ending.dead then
     redis.call('XADD', prefix .. 'dead', 'MAXLEN', MAX_DEAD, '*', 'json', ending.dead)
   end

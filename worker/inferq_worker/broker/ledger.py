@@ -21,6 +21,7 @@ class Ending(msgspec.Struct, frozen=True, omit_defaults=True):
     hash: str | None = None
     dead: str | None = None
     release: str | None = None
+    webhook: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +41,7 @@ class Claim:
     request_hash: str = ""
     fingerprint: str = ""
     blocking: bool = False
+    webhook: str | None = None
     record: Record | None = None
     job: Job | None = None
     # All events but the last, kept to the end in case Redis loses some.
@@ -47,6 +49,9 @@ class Claim:
     inherited: int = 0
     sent: int = 0
     ending: Ending | None = None
+
+    def ending_with(self, last: str, dead: str | None = None) -> Ending:
+        return Ending(last, self.request_hash, dead, webhook=self.webhook)
 
     @property
     def default_id(self) -> str:

@@ -39,13 +39,17 @@ class Link:
     def create_groups(self) -> None:
         self.script("join", streams=self.streams)
 
-    def script(self, name: str, **arguments: object) -> Any:
+    def script(self, name: str, /, *raw: bytes, **arguments: object) -> Any:
+        """`name` is a file of the broker, or has the folder of another part."""
         source, digest = _script(name)
         call = (1, self.keys.prefix, msgspec.msgpack.encode({"worker": self.worker, **arguments}))
         try:
-            return self.redis.evalsha(digest, *call)
+            return self.redis.evalsha(digest, *call, *raw)
         except redis.exceptions.NoScriptError:
-            return self.redis.eval(source, *call)
+            return self.redis.eval(source, *call, *raw)
+
+    def has_peers(self) -> bool:
+        return len(self.persist("list workers", lambda: self.redis.hkeys(self.keys.workers))) > 1
 
     def persist(self, task: str, attempt: Callable[[], _T]) -> _T:
         """Repeats an attempt through any trouble that can pass."""
@@ -82,7 +86,7 @@ class Link:
 
 @functools.cache
 def _script(name: str) -> tuple[str, str]:
-    folder = resources.files(__package__)
-    shebang, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    source = "\n".join([shebang, (folder / "prelude.lua").read_text(), body])
+    root, path = resources.files("inferq_worker"), name if "/" in name else f"broker/{name}"
+    shebang, _, body = (root / f"{path}.lua").read_text().partition("\n")
+    source = "\n".join([shebang, (root / "broker/prelude.lua").read_text(), body])
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

@@ -97,7 +97,7 @@ class Outbox:
             return claim.events.append(_encode(event).decode())
         if claim.blocking:
             event = msgspec.structs.replace(event, seq=1)
-        claim.ending = Ending(last=_encode(event).decode(), hash=claim.request_hash)
+        claim.ending = claim.ending_with(_encode(event).decode())
         return _log_outcome(job, event, self.totals)
 
     def _part(self, claim: Claim, share: int) -> "_Part":
@@ -169,6 +169,7 @@ def _opening(claim: Claim) -> dict[str, str | int]:
     return {
         "hash": claim.request_hash,
         "fingerprint": claim.fingerprint,
+        "adapter": (claim.record.adapter and claim.record.adapter.version) or "",
         "length": claim.record.length,
         "record": _encode(claim.record).decode(),
     }

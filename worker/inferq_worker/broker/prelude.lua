@@ -21,6 +21,7 @@ local function run_key(id) return prefix .. 'run:' .. id end
 local function claim_key(stream, entry) return prefix .. 'claim:' .. stream .. ':' .. entry end
 local function events_key(id) return prefix .. 'events:' .. id end
 local function cancel_key(id) return prefix .. 'cancel:' .. id end
+local function adapter_key(version) return prefix .. 'adapter:' .. version end
 local function cancelled(id) return redis.call('EXISTS', cancel_key(id)) == 1 end
 
 -- Where a request's events go until the last one.
@@ -29,6 +30,14 @@ local function journal_key(id, blocking)
 end
 
 local function failed(reply) return type(reply) == 'table' and reply.err end
+
+local function memory_beyond(share_of_limit)
+  local memory = redis.pcall('INFO', 'memory')
+  if failed(memory) then return false end
+  local function bytes(name) return tonumber(string.match(memory, '\n' .. name .. ':(%d+)')) or 0 end
+  local used = bytes('used_memory') - bytes('mem_not_counted_for_evict')
+  return bytes('maxmemory') > 0 and used > share_of_limit * bytes('maxmemory')
+end
 
 -- XPENDING, with nothing pending where the group is gone.
 local function pending(stream, ...)

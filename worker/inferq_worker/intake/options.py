@@ -61,6 +61,7 @@ def resolve_options(
         seed=_seed(request.seed, origin),
         n=request.n or 1,
         top_logprobs=_top_logprobs(request),
+        logprob_tokens=bool(request.logprob_tokens),
     )
 
 
@@ -99,6 +100,7 @@ def _seed(given: int | None, origin: str) -> int:
 
 
 def _top_logprobs(request: Request) -> int | None:
-    if request.top_logprobs and request.logprobs is False:
-        raise RefusalError("top_logprobs", "needs logprobs, which is false")
-    return (request.top_logprobs or 0) if request.logprobs or request.top_logprobs else None
+    implied = [name for name in ("top_logprobs", "logprob_tokens") if getattr(request, name)]
+    if implied and request.logprobs is False:
+        raise RefusalError(implied[0], "needs logprobs, which is false")
+    return (request.top_logprobs or 0) if request.logprobs or implied else None

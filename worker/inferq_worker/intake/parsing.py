@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from inferq.protocol import ID_PATTERN, Request
+from inferq.protocol import ID_PATTERN, MAX_URL_LENGTH, Request
 from inferq_worker.job import RefusalError
 
 MAX_METADATA_BYTES = 65_536
@@ -40,16 +40,27 @@ _ELSEWHERE = dict.fromkeys(
 
 # Names that the protocol reserves, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("input", "query", "documents", "webhook"), ()),
+    **dict.fromkeys(("input", "query", "documents"), ()),
     **dict.fromkeys(("pooling", "normalize", "truncate", "encoding_format"), ()),
     "speculate": (False,),
-    "adapter": ("base",),
 }
 
 
 class _Label(msgspec.Struct):
     id: msgspec.Raw = msgspec.Raw()
     metadata: msgspec.Raw = msgspec.Raw()
+
+
+class _Hook(msgspec.Struct):
+    webhook: str | None = None
+
+
+def read_webhook(payload: bytes) -> str | None:
+    """A request that is refused is reported there too."""
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        url = msgspec.json.decode(payload.removeprefix(codecs.BOM_UTF8), type=_Hook).webhook
+        return url if url and len(url) <= MAX_URL_LENGTH else None
+    return None
 
 
 def read_label(payload: bytes) -> tuple[str | None, str | None]:

@@ -1,17 +1,26 @@
 """Checks a request and turns it into a record, or answers it."""
 
+import re
 from typing import Any
 
 import msgspec
 
-from inferq.protocol import VERSION, Done, Request, Usage, request_hash
+from inferq.protocol import (
+    ADAPTER_PATTERN,
+    BASE_ADAPTER,
+    VERSION,
+    Done,
+    Request,
+    Usage,
+    request_hash,
+)
 from inferq_worker.intake.grammar import answer_rule
 from inferq_worker.intake.options import resolve_options
-from inferq_worker.intake.parsing import parse_request, read_label
+from inferq_worker.intake.parsing import parse_request, read_label, read_webhook
 from inferq_worker.intake.profile import Prepared, Profile, Rules
 from inferq_worker.intake.prompt import Prompts
 from inferq_worker.intake.tools import Toolbox
-from inferq_worker.job import Record, RefusalError, verbatim
+from inferq_worker.job import AdapterChoice, Record, RefusalError, verbatim
 
 TASKS = ("generate", "render")
 # `render` counts the tokens of a prompt that has yet to be trimmed.
@@ -26,8 +35,8 @@ class Preparer:
         self._prompts = Prompts(tokenizer, profile.vocab_size, rules)
 
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
-        request_id, metadata = read_label(payload)
-        label = Prepared(request_id or entry_id, request_hash(payload))
+        label = _label(entry_id, payload)
+        metadata = label.metadata_json
         try:
             request = self._parse(payload)
             toolbox = Toolbox(request, self._prompts.template.style.calls, self._tokenizer)
@@ -75,6 +84,7 @@ class Preparer:
             traceparent=request.traceparent,
             cache_salt=request.cache_salt or "",
             in_session=bool(request.session),
+            adapter=_adapter(request.adapter),
         )
 
     def _render(self, request: Request, label: Prepared, metadata: str | None) -> Done:
@@ -95,10 +105,24 @@ class Preparer:
 
 def prepare_failure(entry_id: str, payload: bytes, cause: str) -> Prepared:
     """The answer to a request that `Preparer` did not survive."""
-    request_id, metadata = read_label(payload)
-    label = Prepared(request_id or entry_id, request_hash(payload))
+    label = _label(entry_id, payload)
     refusal = RefusalError(None, cause, "internal")
-    return _answered(label, refusal.event(label.id, label.request_hash, 1, metadata))
+    return _answered(label, refusal.event(label.id, label.request_hash, 1, label.metadata_json))
+
+
+def _label(entry_id: str, payload: bytes) -> Prepared:
+    request_id, metadata = read_label(payload)
+    webhook = read_webhook(payload) if b'"webhook"' in payload else None
+    return Prepared(request_id or entry_id, request_hash(payload), None, None, webhook, metadata)
+
+
+def _adapter(asked: str | None) -> AdapterChoice | None:
+    if asked is None:
+        return None
+    found = re.fullmatch(rf"({ADAPTER_PATTERN})(?:@(\w{{1,64}}))?", asked)
+    if not found or (found[1] == BASE_ADAPTER and found[2]):
+        raise RefusalError("adapter", "must be a name, or name@version")
+    return AdapterChoice(found[1], found[2])
 
 
 def _answered(label: Prepared, event: msgspec.Struct) -> Prepared:

@@ -37,3 +37,5 @@ class Prepared(msgspec.Struct, frozen=True):
     request_hash: str
     record: Record | None = None
     answer: str | None = None
+    webhook: str | None = None
+    metadata_json: str | None = None

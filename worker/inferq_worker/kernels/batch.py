@@ -16,6 +16,8 @@ class Extent(IntEnum):
     SEQUENCES = 1
     SAMPLES = 2
     TABLE_ENTRIES = 3
+    # 1 if any row has an adapter.
+    ADAPTED = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class Rows:
     def count_on_device(self) -> Tensor:
         return self.batch.counts.device[self.extent :]
 
+    @property
+    def adapters(self) -> Column:
+        """Each row's adapter slot, or -1. Only an adapted step sets them."""
+        batch = self.batch
+        return batch.sample_adapters if self.extent == Extent.SAMPLES else batch.adapters
+
 
 class Batch:
     """Sequence `s` has the token rows from `starts[s]` up to `starts[s + 1]`, and its blocks are
@@ -64,9 +72,12 @@ class Batch:
         """With a `mirror`, the kernels read a copy on that device, which they keep up to date."""
         self.max_context = max_context
         self.block_size = block_size
+        # Whether its steps may be adapted.
+        self.adaptable = False
         self.capacity = {Extent.TOKENS: max_tokens, Extent.SAMPLES: max_sequences}
         table_entries = max_sequences * -(-max_context // block_size)
-        sizes = [len(Extent), *[max_tokens] * 3, *[max_sequences + 1] * 3, table_entries]
+        # The counts are padded, so that the columns after them stay aligned.
+        sizes = [8, *[max_tokens] * 4, *[max_sequences + 1] * 4, table_entries]
         words = torch.zeros(sum(sizes), dtype=torch.int32)
         self.host_words: NDArray[np.int32] = words.numpy()
         self.device_words = torch.zeros_like(words, device=mirror) if mirror else words
@@ -76,6 +87,8 @@ class Batch:
             self.token_ids,
             self.positions,
             self.slots,
+            self.adapters,
+            self.sample_adapters,
             self.starts,
             self.table_starts,
             self.sample_rows,

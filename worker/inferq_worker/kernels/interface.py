@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
+from inferq_worker.kernels.lora import Lora
 from inferq_worker.sampling.draws import Drawn, Draws
 from inferq_worker.telemetry.spans import HostSpan, Span
 
@@ -29,6 +31,11 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool
+    lora: Lora | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,12 @@ class Kernels(ABC):
         biases = [part.bias.float() for part in parts if part.bias is not None]
         bias = torch.cat(biases).to(self.device) if biases else None
         return Matrix(data, bias, outputs, inputs, partner is not None)
+
+    def low_rank(self, down: Tensor, up: Tensor, gated: bool) -> tuple[Tensor, Tensor, int]:
+        """An update's [rank, inputs] and [outputs, rank] in this back end's order, and its rank."""
+        missing = -len(down) % 16
+        padded = functional.pad(down, (0, 0, 0, missing)), functional.pad(up, (0, missing))
+        return *padded, len(down) + missing
 
     def record(
         self, batch: Batch, forward: Callable[[], None], graphs: bool = True

@@ -1,6 +1,6 @@
 """The kernels in plain torch: the oracle of the tests, and the fallback on any device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -29,7 +29,10 @@ class ReferenceKernels(Kernels):
         return self._calls
 
     def embed(self, table: Matrix, out: Rows) -> None:
-        out.used.copy_(table.data[out.batch.token_ids.device[: out.count]])
+        tokens = out.batch.token_ids.device[: out.count]
+        out.used.copy_(table.data[tokens])
+        for rows, down, up in _updates(table, out, table.outputs, table.inputs):
+            out.used[rows] += down.T[tokens[rows]] @ up.T
 
     def gather(self, x: Rows, out: Rows) -> None:
         out.used.copy_(x.data[out.batch.sample_rows.device[: out.count]])
@@ -41,6 +44,8 @@ class ReferenceKernels(Kernels):
         inputs = _normalise(x.used.float(), norm)
         slabs = matrix.data.split(max(1, _SLAB // matrix.inputs))
         result = torch.cat([inputs @ slab.float().T for slab in slabs], dim=1)
+        for rows, down, up in _updates(matrix, out, matrix.inputs, len(matrix.data)):
+            result[rows] += inputs[rows] @ down.T @ up.T
         if matrix.bias is not None:
             result += matrix.bias
         if matrix.gated:
@@ -95,6 +100,20 @@ class ReferenceKernels(Kernels):
                 result["top_tokens"][: len(best)] = best.numpy()
                 result["top_logprobs"][: len(best)] = logprobs[best].numpy()
         return lambda: drawn
+
+
+def _updates(matrix: Matrix, out: Rows, inputs: int, outputs: int) -> Iterator[tuple[Tensor, ...]]:
+    """For each adapter of the step: which rows are its, and its two projections."""
+    if matrix.lora and out.batch.counts.host[Extent.ADAPTED]:
+        for slot in set(out.adapters.host[: out.count].tolist()) - {-1}:
+            packed = matrix.lora.slots.resident[slot]
+            assert packed
+            down, up, rank = packed.layout[matrix.lora.site].tolist()
+            yield (
+                out.adapters.device[: out.count] == slot,
+                packed.weights[down : down + rank * inputs].view(rank, inputs),
+                packed.weights[up : up + outputs * rank].view(outputs, rank),
+            )
 
 
 def _split_heads(qkv: Rows, attention: Attention) -> tuple[Tensor, ...]:

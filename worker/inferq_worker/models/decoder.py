@@ -1,7 +1,7 @@
 """The native decoder, written once in the kernel interface."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -16,7 +16,9 @@ from inferq_worker.kernels.interface import (
     Norm,
     Projection,
 )
+from inferq_worker.kernels.lora import Lora, LoraSlots
 from inferq_worker.models.architecture import Architecture
+from inferq_worker.models.targets import Site, Targets
 from inferq_worker.models.weights import Weights
 
 
@@ -33,11 +35,13 @@ class _Layer:
 
 class Decoder:
     def __init__(
-        self, shape: Architecture, weights: Weights, kernels: Kernels, context: int
+        self, shape: Architecture, weights: Weights, kernels: Kernels, context: int, slots: int = 0
     ) -> None:
         self.shape = shape
         self.kernels = kernels
         self._weights = weights
+        self.targets = decoder_targets(shape, weights)
+        self.lora = LoraSlots(slots, len(self.targets.sites), kernels.device) if slots else None
         embedding = self._projection("model.embed_tokens", shape.vocab_size, shape.hidden_size)
         self._embedding = self._head = kernels.matrix(embedding)
         # As in transformers, a stored head that differs wins over a config that ties it.
@@ -47,6 +51,8 @@ class Decoder:
                 self._head = kernels.matrix(head)
             del head
         del embedding
+        self._embedding = self._adaptable(self._embedding, "model.embed_tokens")
+        self._head = self._adaptable(self._head, "lm_head")
         rope = shape.rope_table(context).to(kernels.device)
         self._layers = [self._load_layer(index, rope) for index in range(shape.layers)]
         self._final_norm = self._norm("model.norm", shape.hidden_size)
@@ -101,9 +107,13 @@ class Decoder:
             read(f"{mlp}.{name}_proj", shape.mlp_size, hidden, shape.mlp_bias)
             for name in ("gate", "up")
         ]
+
+        def single(name: str, inputs: int, biased: bool) -> Matrix:
+            return self._adaptable(matrix(read(name, hidden, inputs, biased)), name)
+
         return _Layer(
             attention_norm=self._norm(f"{layer}.input_layernorm", hidden),
-            qkv=matrix(_stacked(qkv)),
+            qkv=self._adaptable(matrix(_stacked(qkv)), f"{attention}.q_proj"),
             attention=Attention(
                 shape.heads,
                 shape.kv_heads,
@@ -113,13 +123,15 @@ class Decoder:
                 self._norm(f"{attention}.q_norm", dim) if shape.head_norms else None,
                 self._norm(f"{attention}.k_norm", dim) if shape.head_norms else None,
             ),
-            attention_out=matrix(
-                read(f"{attention}.o_proj", hidden, shape.heads * dim, shape.out_bias)
-            ),
+            attention_out=single(f"{attention}.o_proj", shape.heads * dim, shape.out_bias),
             mlp_norm=self._norm(f"{layer}.post_attention_layernorm", hidden),
-            gate=matrix(*_in_one_dtype(gate)),
-            mlp_out=matrix(read(f"{mlp}.down_proj", hidden, shape.mlp_size, shape.mlp_bias)),
+            gate=self._adaptable(matrix(*_in_one_dtype(gate)), f"{mlp}.gate_proj"),
+            mlp_out=single(f"{mlp}.down_proj", shape.mlp_size, shape.mlp_bias),
         )
+
+    def _adaptable(self, matrix: Matrix, module: str) -> Matrix:
+        site = next(i for i, site in enumerate(self.targets.sites) if module in site.modules)
+        return replace(matrix, lora=Lora(self.lora, site) if self.lora else None)
 
     def _projection(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Projection:
         bias = self._weights.read(f"{name}.bias", outputs) if biased else None
@@ -128,6 +140,35 @@ class Decoder:
     def _norm(self, name: str, width: int) -> Norm:
         weight = self._weights.read(f"{name}.weight", width)
         return Norm(weight.to(self.kernels.device, torch.float32, copy=True), self.shape.eps)
+
+
+def decoder_targets(shape: Architecture, weights: Weights) -> Targets:
+    hidden, queries, keys = (
+        shape.hidden_size,
+        shape.heads * shape.head_dim,
+        shape.kv_heads * shape.head_dim,
+    )
+    sites = [
+        Site({"model.embed_tokens": hidden}, shape.vocab_size, embedding=True),
+        Site({"lm_head": shape.vocab_size}, hidden),
+    ]
+    for index in range(shape.layers):
+        attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+        widths = {"q": queries, "k": keys, "v": keys}
+        sites += [
+            Site({f"{attention}.{name}_proj": width for name, width in widths.items()}, hidden),
+            Site({f"{attention}.o_proj": hidden}, queries),
+            Site({f"{mlp}.{name}_proj": shape.mlp_size for name in ("gate", "up")}, hidden, True),
+            Site({f"{mlp}.down_proj": hidden}, shape.mlp_size),
+        ]
+
+    def base_weight(module: str) -> Tensor | None:
+        if module not in ("model.embed_tokens", "lm_head"):
+            return None
+        stored = module if f"{module}.weight" in weights else "model.embed_tokens"
+        return weights.read(f"{stored}.weight", shape.vocab_size, hidden)
+
+    return Targets(sites, base_weight)
 
 
 def _stacked(parts: list[Projection]) -> Projection:

@@ -81,7 +81,7 @@ def _download(name: str, revision: str | None) -> ModelFiles:
     except (OSError, EntryNotFoundError, HFValidationError) as error:
         wanted = f"{name!r} at revision {revision!r}" if revision else repr(name)
         raise ModelError(
-            f"cannot find the model {wanted}: it is not a folder, and {_hub_trouble(error)}"
+            f"cannot find the model {wanted}: it is not a folder, and {hub_trouble(error)}"
         ) from None
     # File by file, since some mirrors refuse to list a repository.
     for filename in (*_TOKENIZER_SETTINGS, *_PROMPT_FILES):
@@ -103,7 +103,7 @@ def _fetch(files: ModelFiles, filename: str) -> bool:
     except (OSError, EntryNotFoundError) as error:
         status = _http_status(error)
         if status not in (None, 403, 404) or not isinstance(error, EntryNotFoundError):
-            raise ModelError(f"cannot download {filename}: {_hub_trouble(error)}") from None
+            raise ModelError(f"cannot download {filename}: {hub_trouble(error)}") from None
         if status is None and error.__cause__:
             log.warning("the hub is unreachable, so this file is taken as absent", file=filename)
         return False
@@ -117,7 +117,7 @@ def _http_status(error: BaseException) -> int | None:
     return None
 
 
-def _hub_trouble(error: BaseException) -> str:
+def hub_trouble(error: BaseException) -> str:
     if isinstance(error, HFValidationError):
         return "not a hub name such as HuggingFaceTB/SmolLM2-360M-Instruct"
     if status := _http_status(error):

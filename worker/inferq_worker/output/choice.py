@@ -19,6 +19,7 @@ class ChoiceText:
     def __init__(self, job: Job, index: int, vocabulary: Vocabulary) -> None:
         self._options = options = job.record.options
         self._index = index
+        self._vocabulary = vocabulary
         self._name = f"{job.id} {job.request_hash} {index}"
         self._text = TextStream(vocabulary, job.record.prompt_token_ids)
         self._stops = StopStrings(options.stop)
@@ -36,6 +37,10 @@ class ChoiceText:
         options, token, part_before = self._options, pick.token, self.place.part
         self.tokens.append(token)
         if pick.logprob:
+            if options.logprob_tokens:
+                pick.logprob.token = self._vocabulary.text_of(token)
+                for top in pick.logprob.top:
+                    top.token = self._vocabulary.text_of(top.token_id)
             self._logprobs.append(pick.logprob)
         stopped = token in options.stop_token_ids
         if not stopped:

@@ -2,7 +2,17 @@
 
 from collections import deque
 
-from inferq.protocol import Done, Error, Event, FinishReason, Metrics, Start, Token, Usage
+from inferq.protocol import (
+    AdapterName,
+    Done,
+    Error,
+    Event,
+    FinishReason,
+    Metrics,
+    Start,
+    Token,
+    Usage,
+)
 from inferq_worker.job import Identity, Job, Pick, RefusalError, verbatim
 from inferq_worker.output.choice import ChoiceText, Judge
 from inferq_worker.output.parts import Piece
@@ -24,6 +34,7 @@ class Transcript:
 
     def start(self, identity: Identity) -> Start:
         self.seq += 1
+        adapter = self._job.record.adapter
         return Start(
             id=self._job.id,
             seq=self.seq,
@@ -31,6 +42,7 @@ class Transcript:
             model=identity.model,
             fingerprint=identity.fingerprint,
             seed=self._job.record.options.seed,
+            adapter=AdapterName(adapter.name, adapter.version or "") if adapter else None,
             request_hash=self._job.request_hash,
         )
 

@@ -1,14 +1,17 @@
 """Writes a planned step into a batch."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from inferq_worker.job import Adapter
 from inferq_worker.kernels.batch import Batch
 from inferq_worker.scheduler.sequence import Sequence, Step
 
 
-def fill_batch(batch: Batch, step: Step, drawing: Iterable[Sequence] = ()) -> None:
-    """`drawing` has the sequences of the last step's draws, in order."""
+def fill_batch(
+    batch: Batch, step: Step, drawing: Iterable[Sequence] = (), adapters: Mapping[Adapter, int] = {}
+) -> None:
+    """`drawing` has the sequences of the last step's draws, in order. `adapters` has slots."""
     draw_of = {sequence: index for index, sequence in enumerate(drawing)}
     block_size = batch.block_size
     token_ids, positions, slots, tables = array("i"), array("i"), array("i"), array("i")
@@ -26,7 +29,10 @@ def fill_batch(batch: Batch, step: Step, drawing: Iterable[Sequence] = ()) -> No
         if samples:
             sample_rows.append(len(positions) - 1)
     for column, values in (
-        (batch.counts, array("i", [len(positions), len(step), len(sample_rows), len(tables)])),
+        (
+            batch.counts,
+            array("i", [len(positions), len(step), len(sample_rows), len(tables), bool(adapters)]),
+        ),
         (batch.token_ids, token_ids),
         (batch.positions, positions),
         (batch.slots, slots),
@@ -36,3 +42,8 @@ def fill_batch(batch: Batch, step: Step, drawing: Iterable[Sequence] = ()) -> No
         (batch.tables, tables),
     ):
         column.host[: len(values)] = values
+    if adapters:
+        for chunk, first in zip(step, starts, strict=False):
+            adapter = chunk.sequence.origin.adapter
+            batch.adapters.host[first : first + chunk.size] = adapters[adapter] if adapter else -1
+        batch.sample_adapters.host[: len(sample_rows)] = batch.adapters.host[sample_rows.tolist()]

@@ -14,6 +14,7 @@ from inferq_worker.models.decoder import Decoder
 from inferq_worker.runner.cache import KvMemory
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.runner.interface import Collect, DeviceLostError, StepTooLargeError
+from inferq_worker.runner.slots import SlotKeeper
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
@@ -31,6 +32,7 @@ class _Lane:
 
     def __init__(self, model: Decoder, batch: Batch) -> None:
         self.batch = batch
+        batch.adaptable = model.lora is not None
         self._kernels = model.kernels
         self._forward, self.logits = model.bind(batch)
         self.run: Callable[[], None]
@@ -43,9 +45,10 @@ class ModelRunner:
     """With one batch, a step is one forward pass. With two, prefill gets a pass of its own."""
 
     def __init__(self, model: Decoder, batches: list[Batch]) -> None:
-        self._model = model
+        self.model = model
         self._kernels = model.kernels
         self.overlaps = self._kernels.overlaps
+        self._slots = model.lora and SlotKeeper(model.lora, model.kernels)
         self._lanes = [_Lane(model, batch) for batch in batches]
         # The sequences of the last step's draws, in order.
         self._drawing: list[Sequence] = []
@@ -73,8 +76,10 @@ class ModelRunner:
         decoding = next((i for i, c in enumerate(step) if c.size > 1 or not c.samples), len(step))
         self._split_at = decoding if len(self._lanes) > 1 and decoding < len(step) else 0
         parts = [step[:decoding], step[decoding:]] if self._split_at else [step]
+        with self._classified_errors():
+            adapters = self._slots.assign(step) if self._slots else {}
         for lane, chunks in zip(self._lanes, parts, strict=False):
-            fill_batch(lane.batch, chunks, awaited)
+            fill_batch(lane.batch, chunks, awaited, adapters)
 
     def forward(self) -> None:
         main, side = self._lanes[0], self._lanes[-1]
@@ -112,7 +117,7 @@ class ModelRunner:
         return self._kernels.progress()
 
     def _attach(self, blocks: int, graphs: bool) -> KvMemory:
-        memory = KvMemory(self._model, blocks, self._lanes[0].batch.block_size)
+        memory = KvMemory(self.model, blocks, self._lanes[0].batch.block_size)
         for lane in self._lanes:
             # The prefill lane never has a step that only decodes, so it has no use for graphs.
             lane.record(memory.layers, graphs and lane is self._lanes[0])

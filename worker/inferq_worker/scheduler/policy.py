@@ -23,6 +23,8 @@ class Limits:
     chunked: bool = True
     # On: a chunk is at most the prefill budget divided among the prefilling sequences.
     adaptive: bool = False
+    # Adapters among the running sequences.
+    adapter_slots: int = 8
 
 
 class Demand(NamedTuple):

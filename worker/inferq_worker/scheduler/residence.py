@@ -1,12 +1,13 @@
 """Which sequences have blocks and a place in the batch: admission and parking."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Protocol
 
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.fairness import Fairness
-from inferq_worker.scheduler.policy import OVERFLOW
+from inferq_worker.scheduler.policy import OVERFLOW, Limits
 from inferq_worker.scheduler.reuse import PrefixCache
 from inferq_worker.scheduler.sequence import Sequence
 
@@ -30,20 +31,21 @@ class Residence:
 
     def __init__(
         self,
-        places: int,
+        limits: Limits,
         pool: BlockPool,
         cache: PrefixCache,
         fairness: Fairness,
         swap: Swap | None,
     ) -> None:
-        self._places = places
+        self._places = limits.max_batch_size
+        self._adapter_slots = limits.adapter_slots
         self._pool = pool
         self._cache = cache
         self._fairness = fairness
         self._swap = swap
         self.running: dict[Sequence, None] = {}
         self.waiting = {name: OrderedDict[Sequence, None]() for name in fairness.weights}
-        # Whether a sequence is kept waiting by a lack of blocks.
+        # Whether a sequence is kept waiting by a lack of blocks or of adapter slots.
         self.short_of_blocks = False
 
     def add(self, sequence: Sequence) -> None:
@@ -107,6 +109,8 @@ class Residence:
         enough = lacking <= 0 or any(gain >= lacking for gain in gains)
         if len(self.running) - len(victims) >= self._places or not enough:
             return False
+        if not self._has_slot(sequence, self.running.keys() - victims):
+            return False
         for victim in victims:
             if self._has_room(sequence):
                 break
@@ -115,7 +119,14 @@ class Residence:
 
     def _has_room(self, sequence: Sequence) -> bool:
         places = self._places * (OVERFLOW if sequence.interrupted else 1)
-        return len(self.running) < places and self._lacking(sequence) <= 0
+        fits = len(self.running) < places and self._lacking(sequence) <= 0
+        return fits and self._has_slot(sequence, self.running)
+
+    def _has_slot(self, sequence: Sequence, beside: Iterable[Sequence]) -> bool:
+        if not sequence.origin.adapter:
+            return True
+        others = {other.origin.adapter for other in beside} - {None, sequence.origin.adapter}
+        return len(others) < self._adapter_slots
 
     def _lacking(self, sequence: Sequence) -> int:
         shared = sum(self._pool.users(block) > 0 for block in self._cache.resident(sequence))

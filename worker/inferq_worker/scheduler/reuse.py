@@ -106,7 +106,8 @@ class PrefixCache:
         return keys
 
     def _root(self, sequence: Sequence) -> bytes:
-        return hashlib.sha256(f"{self._fingerprint}\0{sequence.origin.salt}".encode()).digest()
+        model = self._fingerprint + sequence.origin.adapter_version
+        return hashlib.sha256(f"{model}\0{sequence.origin.salt}".encode()).digest()
 
     def _skip_to(self, sequence: Sequence, computed: int, source: CacheSource) -> None:
         if computed <= sequence.computed:

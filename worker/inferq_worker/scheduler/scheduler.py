@@ -34,7 +34,7 @@ class Scheduler:
         self.pace = pace or Pace()
         self.cache = cache or PrefixCache(pool)
         self.fairness = fairness or Fairness()
-        self.residence = Residence(limits.max_batch_size, pool, self.cache, self.fairness, swap)
+        self.residence = Residence(limits, pool, self.cache, self.fairness, swap)
         self._policy = policy
         self._arrivals = itertools.count()
         self._step_number = 0
@@ -114,6 +114,8 @@ class Scheduler:
         prefilling.sort(
             key=lambda sequence: (rank[sequence.origin.request_class], sequence.arrival)
         )
+        # Neighbours with one adapter share the reading of its weights.
+        decoding.sort(key=lambda sequence: sequence.origin.adapter_version)
         limits = self._shrunk if self._step_number <= self._shrunk_until else self.limits
         leaders = self.cache.leaders(prefilling)
         return Demand(decoding, leaders, rank, limits, self.pace, self._step_number)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from inferq.protocol import NORMAL_CLASS
+from inferq_worker.job import Adapter
 
 CacheSource = Literal["none", "live", "snapshot"]
 
@@ -18,6 +19,11 @@ class Origin:
     salt: str = ""
     in_session: bool = False
     choices: int = 1
+    adapter: Adapter | None = None
+
+    @property
+    def adapter_version(self) -> str:
+        return self.adapter.version if self.adapter else ""
 
 
 _PLAIN = Origin()

@@ -1,9 +1,18 @@
 """The path of a request, wired together: inbox, admission, engine, outbox."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from inferq.protocol import WorkerStatus
+from inferq_worker.adapters.control import OPS as ADAPTER_OPS
+from inferq_worker.adapters.control import AdapterControl
+from inferq_worker.adapters.keeper import Keeper
+from inferq_worker.adapters.library import Library
+from inferq_worker.adapters.sources import AdapterError
+from inferq_worker.adapters.store import AdapterStore
 from inferq_worker.broker.admission import Admission
+from inferq_worker.broker.control import ControlReader
 from inferq_worker.broker.gauge import Gauge
 from inferq_worker.broker.inbox import Ability, Inbox
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
@@ -12,7 +21,7 @@ from inferq_worker.broker.outbox import Outbox
 from inferq_worker.engine import Engine
 from inferq_worker.intake.preparer import TASKS
 from inferq_worker.intake.process import IntakeProcess
-from inferq_worker.job import Emission
+from inferq_worker.job import Emission, Job
 from inferq_worker.loaded import LoadedModel
 from inferq_worker.service.threads import VitalThreads
 from inferq_worker.service.watchdog import Watchdog
@@ -37,16 +46,27 @@ class Pipeline:
         self.engine = Engine(model, link.worker, self._emit, options.telemetry)
         self.watchdog = Watchdog(self.engine, options.lease)
         self.ledger = Ledger(self.engine.pending)
+        store = AdapterStore(link, options.max_adapter_bytes)
+        root = Path(options.adapter_dir) if options.adapter_dir else None
+        library = Library(store, model.pack_adapter, root)
+        self.adapters = Keeper(store, library, self.engine.pending.apply)
+        self.adapter_control = AdapterControl(store, library, self.adapters, link.has_peers)
         self.outbox = Outbox(link, self.ledger, options.retention, self.watchdog.responsive)
         self._small, self._large = (
-            Admission(link, self.ledger, self.outbox, ability, intake.prepare, model.equip)
+            Admission(link, self.ledger, self.outbox, ability, intake.prepare, self._equip)
             for intake in intakes
         )
         gauge = Gauge(model.scheduler, lambda: accepting() and self.watchdog.responsive())
         self.inbox = Inbox(link, self.ledger, options.lease, ability, gauge, self._deliver)
 
-    def start(self, threads: VitalThreads) -> None:
+    def start(self, threads: VitalThreads, control: ControlReader) -> None:
         threads.start("engine", self.engine.run)
+        self.adapters.sync()
+        # Messages that came while the queue had no worker are not in the wanted state yet.
+        for message, entry in control.earlier(self.adapters.wanted.entry, ADAPTER_OPS):
+            with suppress(AdapterError):
+                self.adapter_control.handle(message, entry)
+        control.tend = self.adapters.tend
         self.outbox_thread = threads.start("outbox", self.outbox.run)
         threads.start("small requests", self._small.run)
         threads.start("large requests", self._large.run)
@@ -64,6 +84,8 @@ class Pipeline:
             kernels=model.kernels,
             classes=self._streams,
             capabilities=list(TASKS),
+            adapters=self.adapters.names(),
+            active_adapter=self.adapters.serving.active,
             limits={
                 "max_model_len": model.profile.context,
                 "max_batch_size": scheduler.limits.max_batch_size,
@@ -72,6 +94,7 @@ class Pipeline:
                 "kv_cache_tokens": pool.total * pool.block_size,
                 "block_size": pool.block_size,
                 "max_request_bytes": self._options.max_request_bytes,
+                "adapter_slots": scheduler.limits.adapter_slots if model.pack_adapter else 0,
                 "vocab_size": model.profile.vocab_size,
             },
             load={
@@ -83,6 +106,10 @@ class Pipeline:
             totals=dict(self.outbox.totals),
             telemetry=self.engine.snapshot(),
         )
+
+    def _equip(self, job: Job) -> None:
+        self.adapters.equip(job)
+        self._model.equip(job)
 
     def _emit(self, emissions: list[Emission]) -> None:
         self.outbox.emit(emissions)

@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -14,8 +15,9 @@ from contextlib import ExitStack, closing
 import structlog
 
 from inferq.errors import InferqError
-from inferq.protocol import WorkerState, WorkerStatus
-from inferq_worker.broker.control import ControlReader
+from inferq.protocol import Control, WorkerState, WorkerStatus
+from inferq_worker.adapters.control import OPS as ADAPTER_OPS
+from inferq_worker.broker.control import ControlReader, Outcome
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Release
 from inferq_worker.broker.presence import Presence
@@ -51,9 +53,11 @@ class Worker:
         self._link = Link(options.redis, options.queue, name, options.class_weights())
         self._threads = VitalThreads()
         self._presence = Presence(self._link, options.lease, self._status)
-        handlers = {"pause": self._pause, "resume": self._resume, "drain": self._drain}
+        handlers = dict.fromkeys(("pause", "resume", "drain"), self._steer)
+        handlers |= dict.fromkeys(ADAPTER_OPS, self._change_adapters)
         self._control = ControlReader(self._link, options.retention, handlers)
         self._pipeline: Pipeline | None = None
+        self._started = threading.Event()
         self._paused = False
         # When to hand over what is left. `None` until the worker is told to go.
         self._leave_at: float | None = None
@@ -92,8 +96,9 @@ class Worker:
         gc.freeze()
         sys.setswitchinterval(_GIL_TURN_S)
         pipeline = Pipeline(self._link, model, options, (small, large), self._accepting)
+        pipeline.start(self._threads, self._control)
         self._pipeline = pipeline
-        pipeline.start(self._threads)
+        self._started.set()
         self._presence.publish()
         log.info(
             "ready",
@@ -149,26 +154,27 @@ class Worker:
             raise _StoppedWhileLoading
 
     def _accepting(self) -> bool:
-        return not self._paused and self._leave_at is None
+        return self._started.is_set() and not self._paused and self._leave_at is None
 
-    def _pause(self) -> str:
-        self._paused = True
-        return self._take_effect()
-
-    def _resume(self) -> str:
-        self._paused = False
-        return self._take_effect()
-
-    def _drain(self) -> str:
-        if self._leave_at is None:
+    def _steer(self, message: Control, entry: str) -> Outcome:
+        for field in ("name", "source"):
+            if getattr(message, field) is not None:
+                raise InferqError(f"{field}: {message.op} takes none")
+        if message.op != "drain":
+            self._paused = message.op == "pause"
+        elif self._leave_at is None:
             self._leave_at = math.inf
-        return self._take_effect()
-
-    def _take_effect(self) -> str:
         if self._pipeline and not self._accepting():
             self._pipeline.inbox.settle()
         self._presence.publish()
-        return self._state()
+        return Outcome(self._state())
+
+    def _change_adapters(self, message: Control, entry: str) -> Outcome:
+        self._started.wait()
+        assert self._pipeline
+        outcome = self._pipeline.adapter_control.handle(message, entry)
+        self._presence.publish()
+        return outcome
 
     def _state(self) -> WorkerState:
         if not self._pipeline:

@@ -18,10 +18,14 @@ from inferq_worker.kernels.interface import (
     Norm,
     Projection,
 )
+from inferq_worker.kernels.lora import MAX_RANK
 from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
+
+Fields = dict[str, Tensor | float | None]
 
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _SPAN = 16
+_PITCH = MAX_RANK + 16
 
 
 class CpuKernels(Kernels):
@@ -32,6 +36,7 @@ class CpuKernels(Kernels):
         self._executor = executor
         self._arena = Arena()
         self._recording: list[Op] | None = None
+        self._low = torch.empty(0, _PITCH)
 
     @property
     def family(self) -> str:
@@ -68,6 +73,12 @@ class CpuKernels(Kernels):
         )
         return matrix
 
+    def low_rank(self, down: Tensor, up: Tensor, gated: bool) -> tuple[Tensor, Tensor, int]:
+        lanes = self._executor.lanes
+        halves = [_in_panels(half, lanes) for half in up.chunk(2)] if gated else []
+        panels = torch.cat(halves, 2) if gated else _in_panels(up, 2 * lanes)
+        return _in_panels(down, 2 * lanes), panels, len(down)
+
     def record(
         self, batch: Batch, forward: Callable[[], None], graphs: bool = True
     ) -> Callable[[], None]:
@@ -81,7 +92,8 @@ class CpuKernels(Kernels):
 
     def embed(self, table: Matrix, out: Rows) -> None:
         index = out.batch.token_ids.device
-        self._issue(Kind.EMBED, weight=table.data, index=index, **_shape(table), **_into(out))
+        fields = _shape(table) | _into(out) | self._adapted(table, out)
+        self._issue(Kind.EMBED, weight=table.data, index=index, **fields)
 
     def gather(self, x: Rows, out: Rows) -> None:
         index = out.batch.sample_rows.device
@@ -90,17 +102,11 @@ class CpuKernels(Kernels):
     def linear(
         self, x: Rows, matrix: Matrix, out: Rows, norm: Norm | None = None, add: bool = False
     ) -> None:
-        self._issue(
-            Kind.LINEAR,
-            x=x.data,
-            weight=matrix.data,
-            bias=matrix.bias,
-            norm=norm.weight if norm else None,
-            eps=norm.eps if norm else 0,
-            add=add,
-            **_shape(matrix),
-            **_into(out),
-        )
+        fields = _shape(matrix) | _into(out) | self._adapted(matrix, out)
+        fields |= {"x": x.data} | ({"norm": norm.weight, "eps": norm.eps} if norm else {})
+        if matrix.lora:
+            self._issue(Kind.SHRINK, **fields)
+        self._issue(Kind.LINEAR, weight=matrix.data, bias=matrix.bias, add=add, **fields)
 
     def rope(self, qkv: Rows, attention: Attention, cache: LayerCache) -> None:
         query_norm, key_norm = attention.query_norm, attention.key_norm
@@ -145,6 +151,21 @@ class CpuKernels(Kernels):
         )
         return lambda: drawn
 
+    def _adapted(self, matrix: Matrix, out: Rows) -> Fields:
+        if not matrix.lora:
+            return {}
+        if len(self._low) < len(out.data):
+            self._low = torch.empty(len(out.data), _PITCH)
+        (slots, site), batch = matrix.lora, out.batch
+        return {
+            "lora": slots.table,
+            "site": site,
+            "sites": slots.table.shape[1],
+            "adapted": batch.counts.device[Extent.ADAPTED :],
+            "row_slots": out.adapters.device,
+            "low": self._low,
+        }
+
     def _issue(self, kind: Kind, **fields: Tensor | float | None) -> None:
         op = Op(kind, **fields)
         if self._recording is None:
@@ -153,11 +174,18 @@ class CpuKernels(Kernels):
             self._recording.append(op)
 
 
-def _into(out: Rows) -> dict[str, Tensor]:
+def _in_panels(matrix: Tensor, width: int) -> Tensor:
+    """[outputs, inputs] to [panels, inputs, width]."""
+    if missing := -len(matrix) % width:
+        matrix = functional.pad(matrix, (0, 0, 0, missing))
+    return matrix.view(-1, width, matrix.shape[1]).transpose(1, 2)
+
+
+def _into(out: Rows) -> Fields:
     return {"out": out.data, "rows": out.count_on_device}
 
 
-def _shape(matrix: Matrix) -> dict[str, int]:
+def _shape(matrix: Matrix) -> Fields:
     dtype = _DTYPES[matrix.data.dtype]
     return {"dtype": dtype, "n": matrix.outputs, "k": matrix.inputs, "gated": matrix.gated}
 

@@ -15,10 +15,11 @@ INSTRUCTION_SETS = ("avx512", "avx2", "neon")
 POINTERS = (
     *("rows", "sequences", "out", "x", "weight", "bias", "norm", "key_norm", "rope"),
     *("keys", "values", "index", "positions", "starts", "table_starts", "tables"),
+    *("lora", "adapted", "row_slots", "low"),
 )
 _INTEGERS = (
     *("kind", "dtype", "n", "k", "gated", "add"),
-    *("heads", "kv_heads", "head_dim", "block_size", "window", "max_context"),
+    *("heads", "kv_heads", "head_dim", "block_size", "window", "max_context", "site", "sites"),
 )
 
 
@@ -30,6 +31,7 @@ class Kind(IntEnum):
     ROPE = 4
     ATTEND = 5
     SAMPLE = 6
+    SHRINK = 7
 
 
 class RawOp(ctypes.Structure):

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
 from inferq_worker.kernels.cuda import attention as paged
-from inferq_worker.kernels.cuda import matmul, rows, sampling
+from inferq_worker.kernels.cuda import lora, matmul, rows, sampling
 from inferq_worker.kernels.cuda.device import CudaDevice
 from inferq_worker.kernels.cuda.graphs import GraphedForward
 from inferq_worker.kernels.cuda.sizes import cdiv, next_power_of_2
 from inferq_worker.kernels.cuda.transfers import PinnedRing
 from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
+from inferq_worker.kernels.lora import MAX_RANK
 from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
 from inferq_worker.telemetry.spans import Span
 
@@ -77,6 +78,9 @@ class TritonKernels(Kernels):
 
     def embed(self, table: Matrix, out: Rows) -> None:
         self._pick(out, table.data, out.batch.token_ids.device)
+        if _is_adapted(table, out):
+            low = self._shrink(out.batch.token_ids.device, table, out, self._drawn(out.batch))
+            self._expand(out.data, low, table, out, add=True)
 
     def gather(self, x: Rows, out: Rows) -> None:
         self._pick(out, x.data, out.batch.sample_rows.device)
@@ -93,7 +97,12 @@ class TritonKernels(Kernels):
                 *(inputs, x.data, norm.weight, x.count_on_device, norm.eps, matrix.inputs),
                 **_whole_row(matrix.inputs),
             )
-        self._multiply(inputs, matrix, out, add)
+        update = None
+        if _is_adapted(matrix, out):
+            size = (len(out.data), len(matrix.data))
+            update = self._scratch(out.batch, "update", size, torch.float32)
+            self._expand(update, self._shrink(inputs, matrix, out), matrix, out)
+        self._multiply(inputs, matrix, out, update, add)
 
     def rope(self, qkv: Rows, attention: Attention, cache: LayerCache) -> None:
         batch, norms = qkv.batch, (attention.query_norm, attention.key_norm)
@@ -179,7 +188,26 @@ class TritonKernels(Kernels):
         fetch = self._drawn_ring.download(drawn[: len(draws) * sampling.DRAWN_WORDS])
         return lambda: fetch().view(DRAWN)
 
-    def _multiply(self, x: Tensor, matrix: Matrix, out: Rows, add: bool) -> None:
+    def _shrink(self, x: Tensor, matrix: Matrix, out: Rows, drawn: Tensor | None = None) -> Tensor:
+        low = self._scratch(out.batch, "low", (len(out.data), MAX_RANK), matrix.dtype)
+        self._launch(
+            lora.shrink,
+            (cdiv(out.count, lora.ROWS), MAX_RANK // lora.RANKS),
+            *(low, x, drawn, *_adapters(matrix, out)),
+            inputs=matrix.inputs if drawn is None else matrix.outputs,
+            drawn_words=sampling.DRAWN_WORDS,
+        )
+        return low
+
+    def _expand(
+        self, target: Tensor, low: Tensor, matrix: Matrix, out: Rows, add: bool = False
+    ) -> None:
+        grid = (cdiv(out.count, lora.ROWS), cdiv(target.shape[1], lora.OUTPUTS))
+        self._launch(lora.expand, grid, target, low, *_adapters(matrix, out), target.shape[1], add)
+
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, out: Rows, update: Tensor | None, add: bool
+    ) -> None:
         splits = matmul.split_count(matrix)
         parts = None
         if splits > 1 and out.count <= matmul.MAX_ROWS_APART:
@@ -193,20 +221,39 @@ class TritonKernels(Kernels):
                 cdiv(matrix.outputs, tile.outputs),
                 1 if parts is None else splits,
             ),
-            *(out.data, x, matrix.data, matrix.bias, parts, out.count_on_device),
+            *(
+                out.data,
+                x,
+                matrix.data,
+                matrix.bias,
+                update if parts is None else None,
+                parts,
+                out.count_on_device,
+            ),
             *(matrix.outputs, matrix.inputs, matrix.gated, add, splits),
             *(tile.rows, tile.outputs, matmul.DEPTH),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
         if parts is not None:
-            self._finish(parts, matrix, out, add)
+            self._finish(parts, matrix, out, update, add)
 
-    def _finish(self, parts: Tensor, matrix: Matrix, out: Rows, add: bool) -> None:
+    def _finish(
+        self, parts: Tensor, matrix: Matrix, out: Rows, update: Tensor | None, add: bool
+    ) -> None:
         self._launch(
             matmul.finish,
             (out.count, cdiv(matrix.outputs, _FINISH_BLOCK)),
-            *(out.data, parts, matrix.bias, out.count_on_device, matrix.outputs, matrix.gated, add),
+            *(
+                out.data,
+                parts,
+                matrix.bias,
+                update,
+                out.count_on_device,
+                matrix.outputs,
+                matrix.gated,
+                add,
+            ),
             splits=parts.shape[1] // matrix.outputs,
             block=_FINISH_BLOCK,
         )
@@ -248,12 +295,26 @@ class CublasKernels(TritonKernels):
     name = "cublas"
     exact = False
 
-    def _multiply(self, x: Tensor, matrix: Matrix, out: Rows, add: bool) -> None:
+    def _multiply(
+        self, x: Tensor, matrix: Matrix, out: Rows, update: Tensor | None, add: bool
+    ) -> None:
         size = (len(out.data), len(matrix.data))
         parts = self._scratch(out.batch, "products", size, matrix.data.dtype)
         if out.count:
             self._cuda.library_matmul(parts[: out.count], x[: out.count], matrix.data)
-        self._finish(parts, matrix, out, add)
+        self._finish(parts, matrix, out, update, add)
+
+
+def _is_adapted(matrix: Matrix, out: Rows) -> bool:
+    return bool(matrix.lora and out.batch.counts.host[Extent.ADAPTED])
+
+
+def _adapters(matrix: Matrix, out: Rows) -> tuple[object, ...]:
+    """The arguments that both low-rank kernels take."""
+    assert matrix.lora
+    table, site = matrix.lora.slots.table, matrix.lora.site
+    rows = (out.adapters.device, out.count_on_device)
+    return table, table.view(matrix.dtype), *rows, site, table.shape[1], len(table)
 
 
 def _whole_row(width: int) -> dict[str, int]:

@@ -22,7 +22,8 @@ class GraphedForward:
         self._forward = forward
         self._ring = PinnedRing(device, len(batch.host_words))
         self._sizes = buckets(batch.capacity[Extent.SAMPLES])
-        self._graphs: list[Callable[[], None]] = []
+        # For steps without adapters, and for those with.
+        self._graphs: list[list[Callable[[], None]]] = []
 
     def compile(self) -> None:
         """Launches every variant of every kernel on an empty step, so none compiles mid-stream."""
@@ -32,24 +33,30 @@ class GraphedForward:
         # Kernels change their tiles at powers of two.
         tokens = batch.capacity[Extent.TOKENS]
         for size in {*self._sizes, tokens, *(1 << bit for bit in range(tokens.bit_length()))}:
-            self._run_as(size)
+            for adapted in range(1 + batch.adaptable):
+                self._run_as(size, adapted)
 
     def capture(self) -> None:
-        self._graphs = [self._device.capture(partial(self._run_as, size)) for size in self._sizes]
+        self._graphs = [
+            [self._device.capture(partial(self._run_as, size, adapted)) for size in self._sizes]
+            for adapted in range(1 + self._batch.adaptable)
+        ]
 
     def __call__(self) -> None:
         self._device.activate()
         self._upload()
-        tokens, _, samples, _ = self._batch.counts.host
+        tokens, samples, adapted = self._batch.counts.host[
+            [Extent.TOKENS, Extent.SAMPLES, Extent.ADAPTED]
+        ]
         if self._graphs and tokens == samples:
-            self._graphs[bisect_left(self._sizes, tokens)]()
+            self._graphs[adapted][bisect_left(self._sizes, tokens)]()
         else:
             self._forward()
 
-    def _run_as(self, size: int) -> None:
+    def _run_as(self, size: int, adapted: int) -> None:
         """The host's counts size the grids. The device's decide which rows are real."""
         counts = self._batch.counts.host
-        counts[Extent.TOKENS] = size
+        counts[[Extent.TOKENS, Extent.ADAPTED]] = size, adapted
         counts[[Extent.SEQUENCES, Extent.SAMPLES]] = min(size, self._sizes[-1])
         self._forward()
 

@@ -55,6 +55,7 @@ def tiling(matrix: Matrix, rows: int, shared_bytes: int) -> Tiling:
 def _write(
     out: tl.tensor,
     bias: tl.tensor,
+    update: tl.tensor,
     total: tl.tensor,
     partner: tl.tensor,
     rows: tl.tensor,
@@ -64,6 +65,12 @@ def _write(
     gated: tl.constexpr,
     add: tl.constexpr,
 ) -> None:
+    """`update` [rows, outputs] is the adapters' share, and has the partners too if gated."""
+    if update is not None:
+        shares = update + rows.to(tl.int64) * outputs * (1 + gated) + columns
+        total += tl.load(shares, mask=(rows < count) & (columns < outputs), other=0)
+        if gated:
+            partner += tl.load(shares + outputs, mask=(rows < count) & (columns < outputs), other=0)
     if bias is not None:
         total += tl.load(bias + columns, mask=columns < outputs, other=0)
         if gated:
@@ -98,6 +105,7 @@ def multiply(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    update: tl.tensor,
     parts: tl.tensor,
     count: tl.tensor,
     outputs: tl.constexpr,
@@ -133,7 +141,7 @@ def multiply(
                     partner = tl.dot(left, right, partner, input_precision="ieee")
             total = part if splits == 1 else total + part
         if parts is None:
-            _write(out, bias, total, partner, rows, columns, row_count, outputs, gated, add)
+            _write(out, bias, update, total, partner, rows, columns, row_count, outputs, gated, add)
         else:
             places = parts + (rows * splits + tl.program_id(2)) * outputs + columns
             tl.store(places, total, mask=(rows < row_count) & (columns < outputs))
@@ -144,6 +152,7 @@ def finish(
     out: tl.tensor,
     parts: tl.tensor,
     bias: tl.tensor,
+    update: tl.tensor,
     count: tl.tensor,
     outputs: tl.constexpr,
     gated: tl.constexpr,
@@ -162,4 +171,4 @@ def finish(
             part = tl.load(places + split * outputs, mask=inside, other=0).to(tl.float32)
             if not gated:
                 total += part
-        _write(out, bias, total, part, row, columns, row_count, outputs, gated, add)
+        _write(out, bias, update, total, part, row, columns, row_count, outputs, gated, add)

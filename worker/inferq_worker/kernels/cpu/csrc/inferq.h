@@ -7,7 +7,7 @@
 #define IQ_EXPORT __attribute__((visibility("default")))
 
 enum { IQ_BF16, IQ_F16, IQ_F32 };
-enum { IQ_PACK, IQ_EMBED, IQ_GATHER, IQ_LINEAR, IQ_ROPE, IQ_ATTEND, IQ_SAMPLE, IQ_KINDS };
+enum { IQ_PACK, IQ_EMBED, IQ_GATHER, IQ_LINEAR, IQ_ROPE, IQ_ATTEND, IQ_SAMPLE, IQ_SHRINK, IQ_KINDS };
 
 enum { IQ_MAX_HEAD_DIM = 256, IQ_MAX_TOP_LOGPROBS = 20 };
 
@@ -20,8 +20,11 @@ typedef struct {
     const float *bias, *norm, *key_norm, *rope;
     void *keys, *values;
     const int32_t *index, *positions, *starts, *table_starts, *tables;
+    const void *lora;
+    const int32_t *adapted, *row_slots;
+    float *low;
     int32_t kind, dtype, n, k, gated, add;
-    int32_t heads, kv_heads, head_dim, block_size, window, max_context;
+    int32_t heads, kv_heads, head_dim, block_size, window, max_context, site, sites;
     float eps, scale;
 } iq_op;
 

@@ -8,6 +8,7 @@
 #include "linear.h"
 #include "matrix.h"
 #include "rope.h"
+#include "rows.h"
 #include "sample.h"
 
 const iq_isa ISA = {
@@ -20,5 +21,6 @@ const iq_isa ISA = {
         [IQ_ROPE] = {rope_units, NULL, rope_run},
         [IQ_ATTEND] = {attend_units, attend_scratch, attend_run},
         [IQ_SAMPLE] = {row_count, sample_scratch, sample_run},
+        [IQ_SHRINK] = {shrink_units, shrink_scratch, shrink_run},
     },
 };

@@ -24,7 +24,7 @@ typedef struct {
 /* The noise lies between -2.82 and 16.64: a token this far behind the best cannot win. */
 static const float HOPELESS = -20;
 
-static size_t sample_scratch(const iq_op *op) { return op->n * (sizeof(uint64_t) + 4 * 4); }
+static size_t sample_scratch(const iq_op *op) { return (op->n + 1) * 2 * sizeof(float); }
 
 INLINE uvec scramble(uvec x) {
     x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -32,91 +32,80 @@ INLINE uvec scramble(uvec x) {
     return x ^ x >> 16;
 }
 
-INLINE int32_t noisy_best(const candidates *list, const draw *row) {
+/* A row's logits as scores: over the temperature, with the best at 0. */
+typedef struct {
+    const float *logits;
+    int n;
+    float peak, factor;
+} scores;
+
+INLINE vec scores_at(scores row, int at) {
+    return (load_some(row.logits + at, row.n - at, -INFINITY) - row.peak) * row.factor;
+}
+
+/* Of the tokens whose scores reach `floor`, the one that is best with its noise. */
+static int32_t noisy_best(scores row, float floor, const draw *settings) {
     uvec zero = {0};
-    uvec first = scramble(scramble(zero + (uint32_t)row->position) ^ row->key_low);
-    uvec second = scramble(first + row->key_high);
+    uvec first = scramble(scramble(zero + (uint32_t)settings->position) ^ settings->key_low);
+    uvec second = scramble(first + settings->key_high);
     int32_t token = -1;
-    float best = -INFINITY;
-    for (int i = 0; i < list->count; i += LANES) {
-        int left = list->count - i;
-        uvec tokens = (uvec)load_some((const float *)(list->tokens + i), left, 0);
-        uvec bits = scramble(scramble(tokens ^ first) + second);
+    float best = -3;
+    for (int i = 0; i < row.n; i += LANES) {
+        vec score = scores_at(row, i);
+        if (!any(score >= floor)) continue;
+        uvec bits = scramble(scramble((uvec)(lane_numbers() + i) ^ first) + second);
         vec uniform = (__builtin_convertvector((ivec)(bits >> 9), vec) + 0.5f) * 0x1p-23f;
-        vec noisy = load_some(list->scores + i, left, -INFINITY) - logarithm(-logarithm(uniform));
-        if (!any(noisy > best)) continue;
+        /* The noise is under -ln(1 - uniform), which the exponent bounds with no logarithm. */
+        vec most = __builtin_convertvector(127 - ((ivec)(1 - uniform) >> 23), vec) * 0.7f;
+        if (!any((score >= floor) & (score + most >= best))) continue;
+        vec noisy = score - logarithm(-logarithm(uniform));
         for (int lane = 0; lane < LANES; lane++)
-            if (noisy[lane] > best) {
+            if (noisy[lane] > best && score[lane] >= floor) {
                 best = noisy[lane];
-                token = tokens[lane];
+                token = i + lane;
             }
     }
     return token;
 }
 
-/* The sum of e^((x - peak) * factor). */
-static float total_weight(const float *x, int n, float peak, float factor) {
+/* The sum of e^score, over the scores that reach `floor`. */
+static float total_weight(scores row, float floor) {
     vec totals[SPAN_VECS] = {0};
-    for (int i = 0; i < n; i += SPAN)
+    for (int i = 0; i < row.n; i += SPAN)
         UNROLL for (int v = 0; v < SPAN_VECS; v++) {
-            int at = i + v * LANES;
-            totals[v] += exponential((load_some(x + at, n - at, -INFINITY) - peak) * factor);
+            vec score = scores_at(row, i + v * LANES);
+            if (any(score >= floor)) totals[v] += choose(score >= floor, exponential(score), splat(0));
         }
     return span_total(totals);
 }
 
-/* Lists the tokens whose scores, scaled and with the best at 0, reach `floor`. */
-static void list_candidates(candidates *list, const float *logits, int n, float peak, float factor,
-                            float floor) {
+static float kth_best(scores row, int k, uint32_t *ranks) {
     int count = 0;
-    for (int i = 0; i < n; i += LANES) {
-        vec scores = (load_some(logits + i, n - i, -INFINITY) - peak) * factor;
-        if (!any(scores >= floor)) continue;
-        float lanes[LANES];
-        store(lanes, scores);
-        for (int lane = 0; lane < least(LANES, n - i); lane++) {
-            list->scores[count] = lanes[lane];
-            list->tokens[count] = i + lane;
-            count += lanes[lane] >= floor;
+    for (int i = 0; i < row.n; i += LANES) {
+        vec score = scores_at(row, i);
+        for (int lane = 0; any(score >= HOPELESS) && lane < least(LANES, row.n - i); lane++) {
+            ranks[count] = rank_of(score[lane]);
+            count += score[lane] >= HOPELESS;
         }
     }
-    list->count = count;
+    return count > k ? score_of(kth_highest(ranks, count, k)) : HOPELESS;
 }
 
-static void keep_nucleus(candidates *list, double mass) {
-    const float unit = 0x1p40f;
-    for (int i = 0; i < list->count; i += LANES) {
-        vec weights = exponential(load_some(list->scores + i, list->count - i, 0)) * unit;
-        for (int lane = 0; lane < least(LANES, list->count - i); lane++)
-            list->weights[i + lane] = (int64_t)weights[lane];
+/* The best token with its noise is also the best of any cut that keeps it. So the nucleus is never
+ * listed: a winner outside it only raises the floor for another try. */
+static int32_t draw_token(const float *logits, int n, float peak, const draw *settings, void *memory) {
+    scores row = {logits, n, peak, 1 / settings->temperature};
+    int k = settings->top_k;
+    float floor = k > 0 && k < n ? kth_best(row, k, memory) : HOPELESS;
+    float nucleus = settings->top_p < 1 ? settings->top_p * total_weight(row, floor) : 0;
+    if (settings->min_p > 1e-30f) floor = fmaxf(floor, logarithm(splat(settings->min_p))[0]);
+    for (;;) {
+        int32_t token = noisy_best(row, fminf(floor, 0), settings);
+        float score = (logits[token] - peak) * row.factor;
+        if (settings->top_p >= 1 || score == 0) return token;
+        floor = nextafterf(score, 0);
+        if (total_weight(row, floor) <= nucleus) return token;
     }
-    keep_best(list, (uint64_t)(mass * unit) + 1);
-}
-
-static int32_t draw_token(const float *logits, int n, float peak, const draw *row, candidates *list) {
-    float factor = 1 / row->temperature, floor = HOPELESS, total = 0;
-    int cut_count = row->top_k > 0 && row->top_k < n, cut_mass = row->top_p < 1;
-    if (cut_mass && !cut_count) {
-        total = total_weight(logits, n, peak, factor);
-        /* Tokens under this floor are together too light to reach into the nucleus. */
-        floor = fmaxf(floor, logarithm(splat((1 - row->top_p) * total / n))[0] - 0.01f);
-    }
-    floor = fminf(floor, 0);
-    list_candidates(list, logits, n, peak, factor, floor);
-    if (cut_count && row->top_k < list->count) {
-        for (int i = 0; i < list->count; i++) list->weights[i] = 1;
-        keep_best(list, row->top_k);
-    }
-    if (cut_mass) {
-        if (cut_count) total = total_weight(list->scores, list->count, 0, 1);
-        keep_nucleus(list, (double)row->top_p * total);
-    }
-    if (row->min_p > 1e-30f) {
-        float lowest = logarithm(splat(row->min_p))[0];
-        for (int i = 0; i < list->count; i++)
-            if (list->scores[i] < lowest) list->scores[i] = -INFINITY;
-    }
-    return noisy_best(list, row);
 }
 
 static float top_probability(const float *logits, int n, float peak, float *entropy) {
@@ -125,10 +114,10 @@ static float top_probability(const float *logits, int n, float peak, float *entr
         UNROLL for (int v = 0; v < SPAN_VECS; v++) {
             int at = i + v * LANES;
             /* Finite, so that a banned token adds 0 and not NaN. */
-            vec scores = larger(load_some(logits + at, n - at, -INFINITY) - peak, splat(-100));
-            vec weights = exponential(scores);
+            vec score = larger(load_some(logits + at, n - at, -INFINITY) - peak, splat(-100));
+            vec weights = exponential(score);
             totals[v] += weights;
-            moments[v] = fused(weights, scores, moments[v]);
+            moments[v] = fused(weights, score, moments[v]);
         }
     float total = span_total(totals);
     *entropy = logarithm(splat(total))[0] - span_total(moments) / total;
@@ -138,7 +127,7 @@ static float top_probability(const float *logits, int n, float peak, float *entr
 static void report_logprobs(const float *logits, int n, int count, drawn *result) {
     find_largest(logits, n, count ? count : 1, result->top_tokens, result->top_logprobs);
     float peak = result->top_logprobs[0];
-    float log_total = logarithm(splat(total_weight(logits, n, peak, 1)))[0];
+    float log_total = logarithm(splat(total_weight((scores){logits, n, peak, 1}, -INFINITY)))[0];
     result->logprob = logits[result->token] - peak - log_total;
     for (int i = 0; i < count; i++) result->top_logprobs[i] = result->top_logprobs[i] - peak - log_total;
 }
@@ -151,11 +140,7 @@ INLINE int all_finite(const float *x, int n) {
 
 static void sample_run(const iq_op *op, int64_t first, int64_t last, iq_scratch *scratch) {
     int n = op->n;
-    candidates list = {.weights = scratch->memory};
-    list.scores = (float *)(list.weights + n);
-    list.tokens = (int32_t *)(list.scores + n);
-    list.undecided = (uint32_t *)(list.tokens + n);
-    float *edited = (float *)(list.undecided + n);
+    float *edited = scratch->memory;
     for (int64_t at = first; at < last; at++) {
         const float *raw = (const float *)op->x + at * n;
         const draw *row = (const draw *)op->weight + at;
@@ -173,7 +158,7 @@ static void sample_run(const iq_op *op, int64_t first, int64_t last, iq_scratch 
         if (!greedy && row->greedy_from > 0)
             greedy = top_probability(logits, n, peak, &result->entropy) >= row->greedy_from;
         if (!greedy)
-            result->token = draw_token(logits, n, peak, row, &list);
+            result->token = draw_token(logits, n, peak, row, edited + n);
         if (result->token >= 0 && row->top_logprobs >= 0)
             report_logprobs(raw, n, row->top_logprobs, result);
     }

@@ -1,13 +1,5 @@
-/* Cutting a list of candidates to its best part, without sorting it. */
+/* Finding the best of many values, without sorting them. */
 #pragma once
-
-typedef struct {
-    float *scores;
-    int32_t *tokens;
-    uint64_t *weights; /* integers, so that their sums have no order to depend on */
-    uint32_t *undecided;
-    int count;
-} candidates;
 
 /* An integer that orders as the float does. */
 INLINE uint32_t rank_of(float score) {
@@ -17,36 +9,28 @@ INLINE uint32_t rank_of(float score) {
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-/* Keeps the fewest best candidates whose weights reach `wanted`, and any tied with the last.
- * Their threshold is found a digit at a time, from the most significant. */
-static void keep_best(candidates *list, uint64_t wanted) {
+INLINE float score_of(uint32_t rank) {
+    uint32_t bits = rank >> 31 ? rank & 0x7fffffffu : ~rank;
+    float score;
+    memcpy(&score, &bits, sizeof score);
+    return score;
+}
+
+/* Found a digit at a time, from the most significant. It spoils `ranks`. */
+static uint32_t kth_highest(uint32_t *ranks, int count, int k) {
     enum { BITS = 11, DIGITS = 1 << BITS };
-    uint32_t threshold = 0;
-    int undecided = list->count;
-    for (int i = 0; i < undecided; i++) list->undecided[i] = i;
     for (int shift = 2 * BITS; shift >= 0; shift -= BITS) {
-        uint64_t totals[DIGITS] = {0};
-        for (int i = 0; i < undecided; i++) {
-            uint32_t at = list->undecided[i];
-            totals[(rank_of(list->scores[at]) >> shift) % DIGITS] += list->weights[at];
-        }
+        int totals[DIGITS] = {0}, left = 0;
+        for (int i = 0; i < count; i++) totals[(ranks[i] >> shift) % DIGITS]++;
         uint32_t digit = DIGITS - 1;
-        for (; digit && totals[digit] < wanted; digit--) wanted -= totals[digit];
-        threshold |= digit << shift;
-        int left = 0;
-        for (int i = 0; i < undecided; i++) {
-            uint32_t at = list->undecided[left] = list->undecided[i];
-            left += (rank_of(list->scores[at]) >> shift) % DIGITS == digit;
+        for (; totals[digit] < k; digit--) k -= totals[digit];
+        for (int i = 0; i < count; i++) {
+            ranks[left] = ranks[i];
+            left += (ranks[i] >> shift) % DIGITS == digit;
         }
-        undecided = left;
+        count = left;
     }
-    int kept = 0;
-    for (int i = 0; i < list->count; i++) {
-        list->tokens[kept] = list->tokens[i];
-        list->scores[kept] = list->scores[i];
-        kept += rank_of(list->scores[kept]) >= threshold;
-    }
-    list->count = kept;
+    return ranks[0];
 }
 
 /* The `count` largest values, largest first; of equal ones, the earliest. */

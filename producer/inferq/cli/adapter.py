@@ -1,0 +1,83 @@
+"""`inferq adapter`."""
+
+from typing import Annotated
+
+import msgspec
+
+from inferq.adapters import Adapters
+from inferq.cli.fleet import ControlOptions, Wait, show_acks
+from inferq.cli.options import Command, QueueOptions, about, argument
+from inferq.cli.terminal import printable
+from inferq.client import Client
+from inferq.connection import Endpoint
+from inferq.keys import Keys
+from inferq.protocol import BASE_ADAPTER, WantedAdapters
+
+_SOURCE = "A hub name, or a folder under --adapter-dir."
+
+
+class NameOptions(ControlOptions, kw_only=True):
+    name: Annotated[str, argument("The adapter's name.")]
+
+
+class LoadOptions(NameOptions, kw_only=True):
+    source: Annotated[str, argument(_SOURCE)]
+
+
+class CheckOptions(QueueOptions, kw_only=True):
+    source: Annotated[str, argument(_SOURCE)]
+    wait: Annotated[Wait, about("Seconds to wait for the answer.")] = 600
+
+
+def _adapters(options: NameOptions | CheckOptions) -> Adapters:
+    return Adapters(options.redis, options.queue, wait=options.wait)
+
+
+def load(options: LoadOptions) -> None:
+    """Load an adapter, or rotate it to a new version. With --worker, as a canary."""
+    show_acks(lambda: _adapters(options).load(options.name, options.source, worker=options.worker))
+
+
+def activate(options: NameOptions) -> None:
+    """Set the adapter of requests that name none. The name base sets none."""
+    show_acks(lambda: _adapters(options).activate(options.name, worker=options.worker))
+
+
+def rollback(options: NameOptions) -> None:
+    """Go back to the version before. With --worker, end that worker's canary."""
+    show_acks(lambda: _adapters(options).rollback(options.name, worker=options.worker))
+
+
+def unload(options: NameOptions) -> None:
+    """Unload an adapter. Its running requests go on."""
+    show_acks(lambda: _adapters(options).unload(options.name, worker=options.worker))
+
+
+def check(options: CheckOptions) -> None:
+    """Check an adapter against the queue's model, before a rollout. It needs inferq jobs."""
+    show_acks(lambda: {"": _adapters(options).check(options.source)})
+
+
+def list_adapters(options: QueueOptions) -> None:
+    """Show the wanted versions, and those that each worker serves."""
+    with Endpoint(options.redis).session() as redis:
+        stored = redis.get(Keys(options.queue).adapters) or b"{}"
+    wanted = msgspec.json.decode(stored, type=WantedAdapters)
+    print(f"wanted: {wanted.active or BASE_ADAPTER} is active")
+    for name, history in wanted.adapters.items():
+        now, *earlier = history.versions
+        before = f"; before it {', '.join(each.version for each in earlier)}" if earlier else ""
+        print(printable(f"  {name}@{now.version} from {now.source}{before}"))
+    with Client(options.redis, options.queue) as client:
+        for worker, status in sorted(client.workers().items()):
+            print(printable(f"{worker}: {status.active_adapter or BASE_ADAPTER} is active"))
+            for served in status.adapters:
+                print(printable(f"  {served.name}@{served.version}"))
+
+
+COMMANDS = [
+    Command("adapter load", LoadOptions, load),
+    *(Command(f"adapter {run.__name__}", NameOptions, run) for run in (activate, rollback, unload)),
+    Command("adapter list", QueueOptions, list_adapters),
+    Command("adapter check", CheckOptions, check),
+]

@@ -1,0 +1,10 @@
+#!lua flags=allow-oom
+-- Says that side jobs are being run, and leases out the chores that are due.
+local now, chores = now_ms(), prefix .. 'chores'
+redis.call('SET', prefix .. 'jobs', now, 'PX', args.lease_ms)
+if redis.call('GET', prefix .. 'webhook-hosts') ~= args.hosts then
+  redis.call('SET', prefix .. 'webhook-hosts', args.hosts)
+end
+local due = redis.call('ZRANGE', chores, 0, now, 'BYSCORE', 'LIMIT', 0, 500)
+for _, chore in ipairs(due) do redis.call('ZADD', chores, now + args.lease_ms, chore) end
+return due
