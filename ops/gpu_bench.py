@@ -23,6 +23,7 @@ from inferq_worker.loaded import LoadedModel
 from inferq_worker.loading import build_runner
 from inferq_worker.local import generate
 from inferq_worker.models.architecture import Architecture
+from inferq_worker.models.decoder import Decoder
 from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.scheduling import build_scheduler
 from inferq_worker.settings import ModelOptions
@@ -58,12 +59,12 @@ class SameWeights:
 
 def inferq(model: Any, options: ModelOptions) -> Run:
     shape, device = Architecture(model.config), open_device(options)
-    runner, resources = build_runner(shape, SameWeights(model), device, options)
+    context = options.max_model_len or model.config.max_position_embeddings
+    decoder = Decoder(shape, SameWeights(model), device.kernels, context)
+    runner, resources = build_runner(decoder, context, device, options)
     scheduler = build_scheduler(options, resources, "")
     words = Tokenizer(WordLevel({f"w{token}": token for token in range(shape.vocab_size)}, "w0"))
-    profile = Profile(
-        model="", vocab_size=shape.vocab_size, context=shape.context, eos_token_ids=[]
-    )
+    profile = Profile(model="", vocab_size=shape.vocab_size, context=context, eos_token_ids=[])
     grammars = Grammars(words, profile.vocab_size)
     loaded = LoadedModel(runner, scheduler, Vocabulary(words), profile, "", "", True, grammars)
     greedy = Options(max_tokens=OUTPUT_TOKENS, temperature=0)

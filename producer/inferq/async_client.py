@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from functools import cached_property
 from typing import Any, Self
@@ -17,6 +17,7 @@ from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backl
 from inferq.shared_reads import SharedReads
 from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
 from inferq.typed import T, instance_of, response_format
+from inferq.vectors import embeddings_of, scores_of
 
 
 class AsyncClient:
@@ -97,6 +98,20 @@ class AsyncClient:
     ) -> T:
         ticket = await self.submit(request, response_format=response_format(kind), **fields)
         return instance_of(kind, await self.result(ticket, timeout=timeout))
+
+    async def embed(
+        self, texts: str | Sequence[str], *, timeout: float | None = None, **fields: Any
+    ) -> list[list[float]]:
+        request = {"task": "embed", "input": texts, "encoding_format": "base64"}
+        return embeddings_of(
+            await self.result(await self.submit(request, **fields), timeout=timeout)
+        )
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, timeout: float | None = None, **fields: Any
+    ) -> list[float]:
+        request = {"task": "rerank", "query": query, "documents": documents}
+        return scores_of(await self.result(await self.submit(request, **fields), timeout=timeout))
 
     async def cancel(self, request: Ticket | str) -> None:
         key = self._keys.cancel(as_ticket(request).id)

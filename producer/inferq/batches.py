@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from inferq.batch_files import UNDECODABLE
-from inferq.errors import InferqError, InvalidRequestError
+from inferq.errors import InferqError, InvalidRequestError, RequestError
 from inferq.keys import Keys, stream_of
 from inferq.openai import error_body, response_body
 from inferq.protocol import VERSION, Done, Error
@@ -142,7 +142,10 @@ def _result(line: Line, stored: bytes | None) -> dict[str, Any]:
         message = {"message": event.message} if isinstance(event, Error) else {}
         return {"line": line.number, **kept, **message, "id": fields.get("id", event.id)}
     result = {"line": line.number, "id": event.id, "custom_id": fields.get("custom_id")}
-    if isinstance(event, Error):
+    if isinstance(event, Done) and event.finish_reason in ("cancelled", "timeout"):
+        cause = f"line {line.number}: the request ended with {event.finish_reason}"
+        event = RequestError(cause, event.finish_reason)
+    if not isinstance(event, Done):
         return result | {"response": None, "error": error_body(event)["error"]}
     url, body = (msgspec.json.decode(fields[name]) for name in ("url", "body"))
     response = {"status_code": 200, "request_id": event.id}

@@ -1,7 +1,7 @@
 """The synchronous client."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +14,7 @@ from inferq.protocol import NORMAL_CLASS, Done, Start, Token, WorkerStatus, requ
 from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
 from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
 from inferq.typed import T, instance_of, response_format
+from inferq.vectors import embeddings_of, scores_of
 
 
 class Client:
@@ -98,6 +99,20 @@ class Client:
         """Asks for an answer that fits a msgspec or Pydantic type, and returns an instance."""
         ticket = self.submit(request, response_format=response_format(kind), **fields)
         return instance_of(kind, self.result(ticket, timeout=timeout))
+
+    def embed(
+        self, texts: str | Sequence[str], *, timeout: float | None = None, **fields: Any
+    ) -> list[list[float]]:
+        """A vector for each text, in order."""
+        request = {"task": "embed", "input": texts, "encoding_format": "base64"}
+        return embeddings_of(self.result(self.submit(request, **fields), timeout=timeout))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, timeout: float | None = None, **fields: Any
+    ) -> list[float]:
+        """A score for each document, in order. Higher is more relevant."""
+        request = {"task": "rerank", "query": query, "documents": documents}
+        return scores_of(self.result(self.submit(request, **fields), timeout=timeout))
 
     def cancel(self, request: Ticket | str) -> None:
         """Ends a queued or running request, which keeps its output so far."""

@@ -42,7 +42,7 @@ class IdConflictError(InferqError):
 
 
 class OutputError(InferqError):
-    """The answer is no instance of the type that was asked for. `done` is its last event."""
+    """The answer is not the whole thing that was asked for. `done` is its last event."""
 
     def __init__(self, message: str, done: Done | None = None) -> None:
         super().__init__(message)

@@ -83,6 +83,10 @@ def _embedding(fields: Body) -> Body:
 
 def response_body(url: str, body: Body, done: Done, model: str = "") -> Body:
     head = {"model": body.get("model") or model, "usage": usage_body(done.usage)}
+    if url == EMBEDDINGS:
+        vectors = enumerate(done.embeddings or ())
+        data = [{"object": "embedding", "index": i, "embedding": v} for i, v in vectors]
+        return head | {"object": "list", "data": data}
     own = Choice(index=0, **{f: getattr(done, f) for f in Choice.__struct_fields__ if f != "index"})
     shape = _chat_choice if url == CHAT else _text_choice
     return head | {

@@ -13,11 +13,13 @@ NORMAL_CLASS = "normal"
 ADAPTER_PATTERN = CLASS_PATTERN
 BASE_ADAPTER = "base"
 MAX_URL_LENGTH = 2048
+MAX_TEXTS = 2048
 
 _TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
+_Breaker = Annotated[str, Meta(min_length=1, max_length=32)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Strength = Annotated[float, Meta(ge=0, le=100)]
 _Bias = Annotated[dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=65_536)]
@@ -47,6 +49,16 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     prompt: str | None = None
     prompt_token_ids: list[_TokenId] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    input: str | list[str | _TokenId | list[_TokenId]] | None = None
+    query: str | None = None
+    documents: Annotated[list[str], Meta(max_length=MAX_TEXTS)] | None = None
+    prompt_name: str | None = None
+    pooling: Literal["mean", "cls", "last", "max"] | None = None
+    normalize: bool | None = None
+    truncate: bool | None = None
+    dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    encoding_format: Literal["float", "base64"] | None = None
 
     stream: bool | None = None
     timeout_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
@@ -79,9 +91,7 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     dry_multiplier: _Strength | None = None
     dry_base: Annotated[float, Meta(ge=1, le=10)] | None = None
     dry_allowed_length: Annotated[int, Meta(ge=1, le=256)] | None = None
-    dry_sequence_breakers: Annotated[list[_StopString | _TokenId], Meta(max_length=256)] | None = (
-        None
-    )
+    dry_sequence_breakers: Annotated[list[_Breaker | _TokenId], Meta(max_length=64)] | None = None
     repetition_detection: bool | RepetitionDetection | None = None
 
     response_format: dict[str, Any] | None = None
@@ -194,6 +204,8 @@ class Done(_Event, tag="done", kw_only=True):
     thinking: str | None = None
     tool_calls: list[ToolCall] | None = None
     choices: list[Choice] | None = None
+    embeddings: list[list[float] | str] | None = None
+    scores: list[float] | None = None
     usage: Usage
     metrics: Metrics | None = None
     metadata: Any = None
@@ -245,6 +257,7 @@ class WorkerStatus(Struct, kw_only=True):
     fingerprint: str | None = None
     exact: bool = False
     kernels: str | None = None
+    runtime: str | None = None
     classes: list[str] = []
     capabilities: list[str] = []
     adapters: list[AdapterName] = []

@@ -132,6 +132,15 @@ def test_the_life_of_an_adapter(operator, fleet, redis, keys):
         fleet.inferq("adapter", "check", "missing")
     assert "no folder missing" in failure.value.output
 
+    # A message that was refused stays refused, though its source appears before a worker starts.
+    with pytest.raises(ControlError):
+        operator.load("a", "later")
+    shutil.copytree(operator.root / "a", operator.root / "later")
+    second.terminate()
+    second.wait()
+    second = operator.start()
+    assert operator.list()[second.name] == {"a": operator.hashes[1]}
+
     redis.delete(keys.adapters)
     wait_for(lambda: redis.exists(keys.adapters))
     running = fleet.client.submit(FIELDS, max_tokens=LONG)
@@ -158,6 +167,9 @@ def test_a_takeover_keeps_its_version_or_says_that_it_cannot(operator, fleet, re
         operator.served(LONG, tickets[1])
     assert (error.value.code, error.value.retryable) == ("adapter_unavailable", True)
     assert not redis.keys(f"{keys.prefix}adapter:*:users")
+    with pytest.raises(ControlError, match="not in Redis"):
+        operator.rollback("a")
+    assert operator.hashes[2] in redis.get(keys.adapters).decode()
 
 
 @pytest.mark.broker

@@ -94,6 +94,8 @@ def edit_tensors(folder, change):
         (lambda f: (f / CONFIG).write_text("{"), "not JSON"),
         (lambda f: edit_json(f / CONFIG, r=5), "rank need"),
         (lambda f: edit_json(f / CONFIG, lora_alpha="x"), "lora_alpha"),
+        (lambda f: edit_json(f / CONFIG, lora_alpha=float("nan")), "not finite"),
+        (lambda f: edit_json(f / CONFIG, lora_alpha=1e300), "not finite"),
         (lambda f: edit_json(f / CONFIG, peft_type="IA3"), "IA3"),
         (lambda f: edit_json(f / CONFIG, use_dora=True), "use_dora"),
         (lambda f: edit_json(f / CONFIG, modules_to_save=["norm"]), "modules_to_save"),

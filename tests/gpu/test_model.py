@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from inferq_worker import loading
 from inferq_worker.devices import Room
@@ -18,7 +19,8 @@ from inferq_worker.scheduler.sequence import Chunk, Sequence
 from inferq_worker.verify import Answer, compare
 from support.adapters import generate_adapted, save_adapter
 from support.engines import load, record
-from support.tiny import save_tiny_model
+from support.sweep import ARCHITECTURES
+from support.tiny import save_tiny_model, save_with_tokenizer, tiny_config
 
 ON_GPU = torch.cuda.is_available()
 simulated_only = pytest.mark.skipif(ON_GPU, reason="it counts the simulated device's calls")
@@ -54,7 +56,10 @@ def load_triton(device, monkeypatch, tmp_path):
                 patch.setattr(loading, "open_device", lambda options: stand_in)
             else:
                 options |= on_gpu(tmp_path)
-            return load(folder, **{"max_batch_size": 4, "max_batch_tokens": 24, **options})
+            return load(
+                folder,
+                **{"max_batch_size": 4, "max_batch_tokens": 24, "adapter_slots": 0, **options},
+            )
 
     return run
 
@@ -98,6 +103,18 @@ def test_adapters_in_graphs_with_fewer_slots_than_adapters(folder, load_triton, 
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         assert ours.logprobs[2].logprob == pytest.approx(theirs.logprobs[2].logprob, abs=0.05)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+def test_transformers_modules_on_the_triton_attention(load_triton, device, tmp_path, family):
+    if not ON_GPU:
+        device.run_at_once()
+    config = tiny_config(family, **ARCHITECTURES[family], num_hidden_layers=1)
+    folder = save_with_tokenizer(AutoModelForCausalLM.from_config(config), tmp_path / "m")
+    model, records = load_triton(folder), [record(range(5, 22), 3, temperature=0, top_logprobs=0)]
+    (ours,), (theirs,) = generate(model, records), generate(load(folder), records)
+    assert (model.runtime, model.exact, ours.token_ids) == ("transformers", False, theirs.token_ids)
+    assert ours.logprobs[2].logprob == pytest.approx(theirs.logprobs[2].logprob, abs=1e-3)
 
 
 @pytest.mark.parametrize("preemption", ["recompute", "swap"])

@@ -98,3 +98,11 @@ def test_both_formats_bad_lines_a_lost_entry_and_a_cancel(fleet, tmp_path, redis
     fleet.inferq("batch", "cancel", batch)
     endings = [(r["type"], r.get("finish_reason") or r["code"]) for r in results(fleet, batch)]
     assert endings == [("done", "cancelled")] * 2 + [("error", "cancelled")] * 3
+    assert json.loads(fleet.inferq("batch", "status", batch, "--json"))["succeeded"] == 0
+
+    huge = '{"custom_id": "a", "url": "/v1/completions", "body": {"temperature": 1e999}}'
+    batch = submit(fleet, tmp_path, [huge, {"prompt": "a"}], "--batch-class", "unread")
+    wait_for(lambda: redis.xlen(keys.requests_of("unread")))
+    fleet.inferq("batch", "cancel", batch)
+    refused, unread = results(fleet, batch)
+    assert (refused["error"]["param"], unread["code"]) == ("body", "cancelled")

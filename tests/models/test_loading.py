@@ -20,14 +20,15 @@ def folder(tiny_folder, tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "named"),
     [
-        ("config.json", {"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ("config.json", {"hidden_act": "gelu"}, "hidden_act"),
+        ("config.json", {"model_type": "unheard"}, "model_type 'unheard'"),
+        ("config.json", {"model_type": "gpt2"}, "lacks the tensor transformer"),
         ("config.json", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "Classification"),
+        ("config.json", {"architectures": ["LlamaForTokenClassification"]}, "Classification"),
+        ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "2 labels"),
         ("config.json", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ("config.json", {"intermediate_size": 99}, "gate_proj"),
         ("config.json", {"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
-        ("generation_config.json", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
+        ("generation_config.json", {"num_beams": 3}, "num_beams"),
         ("generation_config.json", {"top_p": 7}, "top_p"),
     ],
 )
@@ -133,3 +134,8 @@ def test_a_containers_quota_counts(tmp_path, monkeypatch, files):
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     assert (host.usable_cores(), host.usable_memory()) == (1, 1000)
+
+
+def test_what_the_native_decoder_lacks_runs_on_transformers_modules(folder):
+    edit_json(folder / "config.json", hidden_act="gelu")
+    assert load(folder).runtime == "transformers"

@@ -55,7 +55,7 @@ def test_a_malformed_call_is_content_and_spoils_no_other(model, body):
 
 def test_a_call_that_is_cut_off_is_content(model):
     for count in range(1, len(model.vocabulary.encode(ADD))):
-        done = model.say(ADD, tools=TOOLS, max_tokens=count)
+        done = model.say(ADD, tools=TOOLS, max_tokens=count, stop="\n")
         assert (done.tool_calls, done.finish_reason) == (None, "length")
         assert done.text == model.tokenizer.decode(done.token_ids)
 

@@ -28,6 +28,11 @@ class SimulatedDevice:
         # Warming up compiles kernels, and the interpreter has nothing to compile.
         self.skips_empty_steps = True
 
+    def run_at_once(self):
+        """For work that has torch's own operations, which do not wait in the queue, among it."""
+        launch = self.launch
+        self.launch = lambda *arguments, **named: (launch(*arguments, **named), self.mark()())
+
     def activate(self):
         pass
 

@@ -80,6 +80,10 @@ def tiny_config(family="llama", **overrides):
 def save_tiny_model(folder, family="llama", dtype=torch.float32, shard_size="1GB", **overrides):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
+    return save_with_tokenizer(model, folder, dtype, shard_size)
+
+
+def save_with_tokenizer(model, folder, dtype=torch.float32, shard_size="1GB"):
     with torch.no_grad():
         # Biases start at 0 and norms at 1, where leaving them out would not show.
         for parameter in model.parameters():

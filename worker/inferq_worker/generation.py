@@ -1,11 +1,15 @@
 """One job inside the engine: a sequence and a sampler for each choice, and its transcript."""
 
+import hashlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inferq.protocol import Event, Metrics, Token, Usage
-from inferq_worker.job import HistoryToken, Identity, Job, Pick
+from inferq_worker.job import HistoryToken, Identity, Job, Medium, Pick, Reading
+from inferq_worker.output.events import Events
 from inferq_worker.output.transcript import Transcript
+from inferq_worker.output.vectors import Vectors
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Origin, Sequence
 from inferq_worker.vocabulary import Vocabulary
@@ -13,7 +17,7 @@ from inferq_worker.vocabulary import Vocabulary
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """One choice of a generation."""
+    """One choice of a generation, or one text of a request for embeddings or scores."""
 
     generation: "Generation"
     index: int
@@ -22,7 +26,7 @@ class Branch:
 
     @property
     def ended(self) -> bool:
-        return self.generation.transcript.choices[self.index].finish_reason is not None
+        return self.generation.transcript.has_ended(self.index)
 
     def accept(self, pick: Pick, now: float) -> list[Token]:
         generation = self.generation
@@ -33,22 +37,19 @@ class Branch:
 
 
 class Generation:
-    def __init__(self, job: Job, vocabulary: Vocabulary, identity: Identity) -> None:
-        record, options = job.record, job.record.options
-        origin = Origin(
-            job.request_class, record.cache_salt, record.in_session, options.n, job.adapter
-        )
+    def __init__(
+        self, job: Job, vocabulary: Vocabulary, identity: Identity, block_size: int = 16
+    ) -> None:
+        record = job.record
         self.job = job
-        self.transcript = Transcript(job, vocabulary)
-        self.branches = [
-            Branch(
-                self,
-                index,
-                Sequence(record.prompt_token_ids, options.max_tokens, origin),
-                Sampler(record, index, choice.place, vocabulary, job.matcher),
-            )
-            for index, choice in enumerate(self.transcript.choices)
-        ]
+        self.transcript: Events
+        if record.reading:
+            self.transcript = Vectors(job, record.reading)
+            pairs = _texts(job, record.reading)
+        else:
+            self.transcript = transcript = Transcript(job, vocabulary)
+            pairs = _choices(job, transcript, vocabulary, block_size)
+        self.branches = [Branch(self, index, *pair) for index, pair in enumerate(pairs)]
         self.deadline = job.enqueued_at + (record.timeout_s or math.inf)
         self.started_at: float | None = None
         self.first_token_at: float | None = None
@@ -62,10 +63,13 @@ class Generation:
         return [] if self.transcript.seq else [self.transcript.start(self._identity)]
 
     def usage(self) -> Usage:
+        produced = sum(branch.sequence.output_length for branch in self.branches)
         return Usage(
-            prompt_tokens=len(self.job.record.prompt_token_ids),
-            completion_tokens=sum(branch.sequence.output_length for branch in self.branches),
-            cached_tokens=self.branches[0].sequence.cached_tokens,
+            prompt_tokens=self.job.record.prompt_tokens,
+            completion_tokens=0 if self.job.record.reading else produced,
+            cached_tokens=min(
+                self.branches[0].sequence.cached_tokens, self.job.record.prompt_tokens
+            ),
         )
 
     def metrics(self, now: float, cache_mode: str) -> Metrics:
@@ -88,6 +92,37 @@ class Generation:
         for index, pick in history:
             self.branches[index].sequence.tokens.append(pick.token)
             self.transcript.append(index, pick, self.branches[index].sampler.observe)
+
+
+def _choices(
+    job: Job, transcript: Transcript, vocabulary: Vocabulary, block_size: int
+) -> Iterator[tuple[Sequence, Sampler]]:
+    record, prompt = job.record, job.record.prompt_token_ids
+    spans = zip(record.images, job.pixels, strict=True)
+    media = [Medium(span.digest, span.start, span.end, pixels) for span, pixels in spans]
+    job.pixels = []
+    if source := record.source_token_ids:
+        # The encoder's tokens take the first positions, and the decoder's start a new block.
+        lead = source + [0] * (-len(source) % block_size)
+        media = [Medium(hashlib.sha256(str(source).encode()).hexdigest(), 0, len(lead), source)]
+        prompt = lead + prompt
+    origin = Origin(
+        job.request_class,
+        record.cache_salt,
+        record.in_session,
+        record.options.n,
+        job.adapter,
+        tuple(media),
+    )
+    for index, choice in enumerate(transcript.choices):
+        sampler = Sampler(record, index, choice.place, vocabulary, job.matcher)
+        yield Sequence(prompt, record.options.max_tokens, origin), sampler
+
+
+def _texts(job: Job, reading: Reading) -> Iterator[tuple[Sequence, Sampler]]:
+    idle = Sampler(job.record)
+    for text in reading.texts:
+        yield Sequence(text.token_ids, 1, Origin(job.request_class, text=(reading, text))), idle
 
 
 def _ms(seconds: float) -> float:

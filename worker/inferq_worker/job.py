@@ -70,6 +70,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     lz_penalty: float = 0.0
+    no_repeat_ngram: int = 0
     dry: Dry | None = None
     loops: RepetitionDetection | None = None
     grammar: Grammar | None = None
@@ -98,6 +99,51 @@ class Adapter:
     packed: Any
 
 
+class Text(msgspec.Struct, frozen=True, array_like=True):
+    """One input of an embedder or a reranker."""
+
+    token_ids: list[int]
+    # Where the tokens of the second type start, if any do, and where the pooling does.
+    second_from: int = 0
+    pool_from: int = 0
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """A request for embeddings, or with no pooling for scores."""
+
+    texts: list[Text]
+    pooling: str | None = None
+    normalize: bool = False
+    dimensions: int | None = None
+    base64: bool = False
+
+
+class ImageSpan(msgspec.Struct, frozen=True):
+    """An image's hash, and its place in the prompt. Its pixels are read from the request again."""
+
+    digest: str
+    start: int
+    end: int
+
+
+class Array(NamedTuple):
+    dtype: str
+    shape: list[int]
+    data: bytes
+
+
+@dataclass(eq=False)
+class Medium:
+    """An encoder's input, which stands for a sequence's positions from `start` up to `end`."""
+
+    digest: str
+    start: int
+    end: int
+    data: Any
+    # What the encoder made of it.
+    rows: Any = None
+
+
 class Record(msgspec.Struct, frozen=True, kw_only=True):
     """With the tokens so far, all the state of a request. Stored in Redis, so fields only add."""
 
@@ -111,11 +157,28 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     in_session: bool = False
     adapter: AdapterChoice | None = None
+    # An encoder's tokens. The prompt is then what its decoder starts from.
+    source_token_ids: list[int] = []
+    images: list[ImageSpan] = []
+    reading: Reading | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        """As the request's sender counts them."""
+        if self.reading:
+            return sum(len(text.token_ids) for text in self.reading.texts)
+        return len(self.source_token_ids or self.prompt_token_ids)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.reading.texts) if self.reading else self.options.n
 
     @property
     def length(self) -> int:
-        """The most tokens that the sequence can reach."""
-        return len(self.prompt_token_ids) + self.options.max_tokens
+        """The context that it needs."""
+        if self.reading:
+            return max(len(text.token_ids) for text in self.reading.texts)
+        return max(len(self.prompt_token_ids) + self.options.max_tokens, len(self.source_token_ids))
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -132,6 +195,8 @@ class Pick(NamedTuple):
     token: int
     logprob: Logprob | None = None
     low_entropy: bool = False
+    # In place of a token, from an embedder or a reranker.
+    vector: Any = None
 
 
 # With the index of its choice.
@@ -154,6 +219,7 @@ class Job:
     # The record's grammar, compiled before the job reaches the engine. Choices use copies.
     matcher: "LLMatcher | None" = None
     adapter: Adapter | None = None
+    pixels: list[dict[str, Array]] = field(default_factory=list)
 
 
 Emission = tuple[Job, Event]

@@ -22,7 +22,8 @@ class LoadedModel:
     fingerprint: str
     kernels: str
     exact: bool
-    grammars: Grammars
+    grammars: Grammars | None = None
+    runtime: str = "native"
     # Checks an adapter against the model, and lays it out for the kernels.
     pack_adapter: Callable[[Content], Any] | None = None
 
@@ -30,6 +31,7 @@ class LoadedModel:
         """The slow part of a job's start, for a thread other than the engine's. It may refuse."""
         options = job.record.options
         if options.grammar:
+            assert self.grammars
             job.matcher = self.grammars.compile(options.grammar)
             self.vocabulary.digits()
         for marked in (options.thinking, options.calls):

@@ -2,85 +2,131 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from inferq.errors import InferqError
 from inferq_worker.adapters.packing import pack
 from inferq_worker.devices import Device, open_device
 from inferq_worker.intake.profile import Profile
+from inferq_worker.kinds import image_token_of, open_generator, task_of
 from inferq_worker.loaded import LoadedModel
-from inferq_worker.models.architecture import Architecture, read_architecture
-from inferq_worker.models.decoder import Decoder, decoder_targets
-from inferq_worker.models.defaults import eos_token_ids, request_defaults
+from inferq_worker.models.architecture import native_architecture
+from inferq_worker.models.config import longest_context, read_config
+from inferq_worker.models.decoder import decoder_targets
+from inferq_worker.models.defaults import eos_token_ids, read_defaults
 from inferq_worker.models.files import ModelFiles
+from inferq_worker.models.interface import Model
 from inferq_worker.models.targets import Targets
-from inferq_worker.models.tokenizer import load_tokenizer
-from inferq_worker.models.weights import Checkpoint, Weights
+from inferq_worker.models.tokenizer import load_processor, load_tokenizer
+from inferq_worker.models.weights import Checkpoint
 from inferq_worker.runner.cache import bytes_per_token
-from inferq_worker.runner.model_runner import ModelRunner, is_out_of_memory
+from inferq_worker.runner.errors import is_out_of_memory
+from inferq_worker.runner.model_runner import ModelRunner
 from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.scheduling import Resources, build_scheduler
-from inferq_worker.settings import ModelOptions
+from inferq_worker.settings import ModelOptions, given_model_options
 from inferq_worker.sizing import cache_blocks, context_length, step_limits
 from inferq_worker.vocabulary import Vocabulary
 
 
 def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
-    shape = read_architecture(files)
-    defaults = request_defaults(files)
+    config = read_config(files)
+    task = options.task or task_of(files, config)
     tokenizer = load_tokenizer(files.folder)
-    weights = Checkpoint(files)
     device = open_device(options)
+    try:
+        if task == "generate":
+            return _load_generator(files, config, tokenizer, device, options)
+        from inferq_worker.loading_reader import load_reader
+
+        return load_reader(files, config, tokenizer, task, device, options)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InferqError(f"{files.name} does not fit in the device's free memory") from None
+
+
+def _load_generator(
+    files: ModelFiles, config: Any, tokenizer: Any, device: Device, options: ModelOptions
+) -> LoadedModel:
+    defaults = read_defaults(files, config.is_encoder_decoder, options.ignore_settings)
+    context, kernels = context_length(options, longest_context(config)), device.kernels
+    if (image_token := image_token_of(config)) is not None:
+        load_processor(files.folder)
     with ThreadPoolExecutor(1) as background:
         fingerprint = background.submit(files.fingerprint)
-        try:
-            runner, resources = build_runner(shape, weights, device, options)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise InferqError(f"{files.name} does not fit in the device's free memory") from None
-    context = context_length(options, shape.context)
-    cache_tokens = resources.blocks * options.block_size
+        model = open_generator(files, config, kernels, context, options.adapter_slots)
+        options = _suited_to(model, options)
+        runner, resources = build_runner(model, context, device, options)
+    cache_tokens, fitting = resources.blocks * options.block_size, context
+    while model.sequence_length(fitting, options.block_size) > cache_tokens and fitting > 1:
+        fitting = min(fitting - 1, cache_tokens)
     eos = eos_token_ids(files, tokenizer)
-    packer = partial(pack, runner.model.targets, device.kernels, runner.model.dtype)
+    packer = model.lora and model.targets and partial(pack, model.targets, kernels, model.dtype)
     return LoadedModel(
         runner=runner,
         scheduler=build_scheduler(options, resources, fingerprint.result()),
         vocabulary=Vocabulary(tokenizer.backend_tokenizer),
         profile=Profile(
             model=files.name,
-            vocab_size=shape.vocab_size,
-            context=min(context, cache_tokens),
-            context_limit="KV cache" if cache_tokens < context else "context",
-            eos_token_ids=[token for token in eos if 0 <= token < shape.vocab_size],
-            defaults=defaults,
+            vocab_size=model.vocab_size,
+            context=fitting,
+            context_limit="KV cache" if fitting < context else "context",
+            eos_token_ids=[token for token in eos if 0 <= token < model.vocab_size],
+            defaults=defaults.request,
+            no_repeat_ngram=defaults.no_repeat_ngram,
+            decoder_start=defaults.decoder_start,
+            image_token=image_token if model.paged else None,
         ),
         fingerprint=fingerprint.result(),
-        kernels=device.kernels.name,
-        exact=device.kernels.exact,
-        grammars=Grammars(tokenizer.backend_tokenizer, shape.vocab_size),
-        pack_adapter=packer if options.adapter_slots else None,
+        kernels=kernels.name,
+        exact=kernels.exact and model.recordable,
+        grammars=Grammars(tokenizer.backend_tokenizer, model.vocab_size),
+        runtime=model.runtime,
+        pack_adapter=packer if callable(packer) else None,
     )
 
 
+def _suited_to(model: Model, options: ModelOptions) -> ModelOptions:
+    """Refuses an option that would have no effect on this kind of model."""
+    given = given_model_options(options)
+    for names, works in (
+        (("always_mixed", "adapter_slots"), model.recordable),
+        (("cache_mode", "preemption"), model.paged),
+    ):
+        for name in given.keys() & names:
+            if not works and (name, given[name]) not in (
+                ("cache_mode", "disabled"),
+                ("adapter_slots", 0),
+            ):
+                flag = name.replace("_", "-")
+                raise InferqError(f"--{flag} cannot be set for a model on the {model.runtime} path")
+    return options if model.paged else replace(options, cache_mode="disabled")
+
+
 def adapter_targets(files: ModelFiles) -> Targets:
-    return decoder_targets(read_architecture(files), Checkpoint(files))
+    if not (shape := native_architecture(read_config(files))):
+        raise InferqError(f"{files.name} takes no adapters")
+    return decoder_targets(shape, Checkpoint(files))
 
 
 def build_runner(
-    shape: Architecture, weights: Weights, device: Device, options: ModelOptions
+    model: Model, context: int, device: Device, options: ModelOptions
 ) -> tuple[ModelRunner, Resources]:
-    context, block_size = context_length(options, shape.context), options.block_size
-    limits = step_limits(options, device.default_limits, context)
-    model = Decoder(shape, weights, device.kernels, context, options.adapter_slots)
-    sizes = (limits.max_batch_tokens, limits.max_batch_size, context, block_size)
+    block_size = options.block_size
+    length = model.sequence_length(context, block_size)
+    limits = step_limits(options, device.default_limits, length)
+    sizes = (limits.max_batch_tokens, limits.max_batch_size, length, block_size)
     batches = [device.kernels.batch(*sizes) for _ in range(1 if options.always_mixed else 2)]
     runner = ModelRunner(model, batches)
     room, per_token = device.room(runner), bytes_per_token(model)
     blocks = cache_blocks(
         options,
-        useful=limits.max_batch_size * (context + block_size),
+        useful=limits.max_batch_size * (length + block_size),
         affordable=room.affordable // per_token,
         possible=room.possible // per_token,
     )
     memory = runner.allocate_cache(blocks)
-    return runner, Resources(limits, blocks, memory, device.kernels.family, shape.doubling_position)
+    return runner, Resources(limits, blocks, memory, device.kernels.family, model.doubling_position)

@@ -41,7 +41,8 @@ class Roster:
         for control in arrivals.controls:
             control()
         for job in arrivals.jobs:
-            self._enrol(Generation(job, self._vocabulary, self._identity))
+            block_size = self._scheduler.pool.block_size
+            self._enrol(Generation(job, self._vocabulary, self._identity, block_size))
         for job in arrivals.withdrawn:
             if job in self.by_job:
                 self._close(self.by_job[job])
@@ -71,7 +72,7 @@ class Roster:
         self._send(generation, branch.accept(pick, now))
         if branch.ended:
             self._retire(branch)
-            if all(other.ended for other in generation.branches):
+            if all(other.ended for other in reversed(generation.branches)):
                 self._finish(generation)
         return True
 

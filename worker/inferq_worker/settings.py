@@ -23,6 +23,7 @@ _CLASSES = ",".join(f"{name}={weight:g}" for name, weight in DEFAULT_WEIGHTS.ite
 _Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _Slots = Annotated[int, Meta(ge=0, le=256)]
+_Task = Literal["generate", "embed"]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
 _Fraction = Annotated[float, Meta(gt=0, le=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e8)]
@@ -39,6 +40,8 @@ LogFormat = Literal["auto", "console", "json"]
 class ModelOptions(QueueOptions, kw_only=True):
     model: Annotated[str, about("A hub name or a folder.")] = ""
     revision: Annotated[str | None, about("A hub branch, tag or commit.")] = None
+    task: Annotated[_Task | None, about("generate or embed. Default: by the model's files")] = None
+    ignore_settings: Annotated[str, about("Of generation_config.json, with commas.")] = ""
     device: Annotated[_Device, about("auto, cpu, cuda or cuda:N.")] = "auto"
     kernels: Annotated[str, about(_KERNELS)] = "auto"
     threads: Annotated[_Threads | None, about("CPU threads. Default: the usable cores")] = None

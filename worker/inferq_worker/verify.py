@@ -10,8 +10,10 @@ from inferq.client import Client
 from inferq.errors import InferqError, NoWorkerError
 from inferq.protocol import Done, Logprob
 from inferq_worker.job import Options, Record
+from inferq_worker.kinds import task_of
 from inferq_worker.loading import load_model
 from inferq_worker.local import generate
+from inferq_worker.models.config import read_config
 from inferq_worker.models.files import ModelFiles, find_model
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.settings import ModelOptions, given_model_options
@@ -90,8 +92,15 @@ def _answers(prompts: list[list[int]], results: list[Done]) -> list[Answer]:
     return [Answer(p, done.logprobs or []) for p, done in zip(prompts, results, strict=True)]
 
 
+def _require_a_decoder(files: ModelFiles) -> None:
+    config = read_config(files)
+    if task_of(files, config) != "generate" or config.is_encoder_decoder or config.sub_configs:
+        raise InferqError(f"verify compares decoders of text, and {files.name} is another kind")
+
+
 def _answer_here(options: ModelOptions) -> tuple[ModelFiles, list[Answer]]:
     files = find_model(options.model, options.revision)
+    _require_a_decoder(files)
     model = load_model(files, options)
     prompts = _prompts(files, model.profile.context)
     settings = Options(max_tokens=_TOKENS, temperature=0, top_logprobs=_TOP)
@@ -109,6 +118,7 @@ def _answer_from_queue(options: ModelOptions) -> tuple[ModelFiles, list[Answer]]
                 f"no worker is ready on queue {options.queue!r}, and no --model given"
             )
         files = find_model(status.model, status.revision)
+        _require_a_decoder(files)
         if files.fingerprint() != status.fingerprint:
             raise InferqError(f"the files of {status.model} here differ from the worker's")
         prompts = _prompts(files, status.limits["max_model_len"])

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 import typer
 
-from inferq.cli import adapter, ask, batch, bench, dead, fleet
+from inferq.cli import adapter, ask, batch, bench, dead, fleet, status
 from inferq.cli.options import Command
 from inferq.cli.terminal import complain
 from inferq.errors import InferqError
@@ -26,6 +26,7 @@ def all_commands() -> list[Command]:
         *extras,
         ask.COMMAND,
         bench.COMMAND,
+        status.COMMAND,
         *fleet.COMMANDS,
         *adapter.COMMANDS,
         *batch.COMMANDS,

@@ -6,6 +6,7 @@ state. So all get one version, even if the source changes meanwhile or only one 
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from inferq.protocol import ADAPTER_PATTERN, BASE_ADAPTER, AdapterVersion, Control, WantedAdapters
 from inferq_worker.adapters import wanted as changes
@@ -14,10 +15,13 @@ from inferq_worker.adapters.library import Library
 from inferq_worker.adapters.sources import AdapterError
 from inferq_worker.adapters.store import AdapterStore
 from inferq_worker.broker.control import Outcome
+from inferq_worker.job import Adapter
+
+Change = Callable[[WantedAdapters, str], WantedAdapters]
 
 OPS = ("load_adapter", "activate_adapter", "unload_adapter", "rollback_adapter")
-# How long a worker that cannot read a source waits for one that can.
-_PEER_WAIT_S = 3
+# How long a worker that cannot read a source waits for one that can to begin.
+_PEER_WAIT_S = 1
 
 
 class AdapterControl:
@@ -30,6 +34,20 @@ class AdapterControl:
         self._has_peers = has_peers
 
     def handle(self, message: Control, entry: str) -> Outcome:
+        try:
+            return self._carry_out(message, entry)
+        except AdapterError:
+            self._store.note_refusal(entry)
+            raise
+
+    def catch_up(self, missed: list[tuple[Control, str]]) -> None:
+        """Messages that came while the queue had no worker are not in the wanted state yet."""
+        for message, entry in missed:
+            if not self._store.was_refused(entry):
+                with suppress(AdapterError):
+                    self.handle(message, entry)
+
+    def _carry_out(self, message: Control, entry: str) -> Outcome:
         name = _checked_name(message)
         self._keeper.forget_troubles()
         if message.op == "activate_adapter":
@@ -41,22 +59,38 @@ class AdapterControl:
         if message.source:
             return self._load(name, message.source, entry)
         if message.op == "rollback_adapter":
-            return self._confirm(name, self._decide(entry, name, changes.roll_back))
+            return self._roll_back(name, entry)
         self._decide(entry, name, changes.unload)
         self._keeper.sync()
         return Outcome(f"{name} is unloaded; its running requests go on")
 
     def _load(self, name: str, source: str, entry: str) -> Outcome:
+        def read() -> tuple[Adapter, Change]:
+            adapter = self._library.read(name, source)
+            new = AdapterVersion(adapter.version, source)
+            return adapter, lambda old, _: changes.load(old, name, new)
+
+        return self._switch(name, entry, read)
+
+    def _roll_back(self, name: str, entry: str) -> Outcome:
+        def read() -> tuple[Adapter, Change]:
+            after = changes.roll_back(self._store.wanted() or WantedAdapters(), name)
+            target = after.adapters[name].versions[0]
+            return self._library.fetch(name, target.version, target.source), changes.roll_back
+
+        return self._switch(name, entry, read)
+
+    def _switch(self, name: str, entry: str, read: Callable[[], tuple[Adapter, Change]]) -> Outcome:
+        """Only a worker that holds a version makes it the wanted one."""
         if (version := self._store.outcome(entry)) is None:
             try:
-                adapter = self._library.read(name, source)
+                with self._store.reading(entry):
+                    _held, change = read()
+                    version = self._decide(entry, name, change)
             except AdapterError:
                 version = self._store.await_outcome(entry, _PEER_WAIT_S * self._has_peers())
                 if version is None:
                     raise
-            else:
-                new = AdapterVersion(adapter.version, source)
-                version = self._decide(entry, name, lambda old, _: changes.load(old, name, new))
         return self._confirm(name, version)
 
     def _activate(self, name: str | None, entry: str, alone: bool) -> Outcome:
@@ -75,16 +109,13 @@ class AdapterControl:
         history = changes.history_of(self._store.wanted() or WantedAdapters(), name)
         if message.source:
             served = Served(self._library.read(name, message.source), message.source)
-            self._keeper.canaries[name] = Canary(served, history)
-            self._keeper.sync()
+            self._keeper.set_canary(name, Canary(served, history))
             return Outcome(f"{name} is a canary here", served.adapter.version)
         if name not in self._keeper.canaries:
             raise AdapterError(f"{name} is no canary here, and requests are not routed by adapter")
         return self._confirm(name, history.versions[0].version)
 
-    def _decide(
-        self, entry: str, name: str, change: Callable[[WantedAdapters, str], WantedAdapters]
-    ) -> str:
+    def _decide(self, entry: str, name: str, change: Change) -> str:
         def with_version(old: WantedAdapters) -> tuple[WantedAdapters, str]:
             history = (new := change(old, name)).adapters.get(name)
             return new, history.versions[0].version if history else ""
@@ -92,8 +123,7 @@ class AdapterControl:
         return self._store.decide(entry, with_version)
 
     def _confirm(self, name: str, version: str) -> Outcome:
-        self._keeper.canaries.pop(name, None)
-        self._keeper.sync()
+        self._keeper.set_canary(name, None)
         if trouble := self._keeper.trouble_with(version):
             raise AdapterError(trouble)
         return Outcome(f"{name} is served", version)

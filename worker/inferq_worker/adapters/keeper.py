@@ -16,7 +16,7 @@ from inferq_worker.job import Adapter, AdapterChoice, Job, RefusalError
 
 log = structlog.get_logger()
 
-_RETRY_S = 30
+_RETRY_S = 10
 
 
 class Served(NamedTuple):
@@ -52,6 +52,8 @@ class Keeper:
         self._troubles: dict[str, tuple[float, str]] = {}
         self.wanted = WantedAdapters()
         self.serving = Serving({}, None)
+        # Whether it serves some version of every wanted name. If not, it takes no requests.
+        self.converged = False
         self.canaries: dict[str, Canary] = {}
         # This worker's own active adapter, as a list of one.
         self.own_active: list[str | None] = []
@@ -78,6 +80,13 @@ class Keeper:
             if serving != self.serving:
                 self._library.lingering.clear()
                 self._between_steps(lambda: setattr(self, "serving", serving))
+            self.converged = adapters.keys() == self.wanted.adapters.keys()
+
+    def set_canary(self, name: str, canary: Canary | None) -> None:
+        with self._syncing:
+            self.canaries.pop(name, None)
+            self.canaries |= {name: canary} if canary else {}
+        self.sync()
 
     def tend(self) -> None:
         self.sync()
@@ -107,8 +116,9 @@ class Keeper:
             raise RefusalError("adapter", str(error), "adapter_unavailable") from None
 
     def _choose(self, asked: AdapterChoice | None) -> tuple[Adapter | None, AdapterChoice | None]:
-        if asked and asked.name not in (BASE_ADAPTER, *self.serving.adapters):
-            # Another worker may have confirmed it a moment ago.
+        new = asked and asked.name not in (BASE_ADAPTER, *self.serving.adapters)
+        # Another worker may have confirmed it a moment ago.
+        if asked and new and asked.name in (self._store.wanted() or self.wanted).adapters:
             self.sync()
         serving = self.serving
         name = asked.name if asked else serving.active

@@ -3,16 +3,18 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from inferq.errors import InferqError
 from inferq_worker.adapters.sources import AdapterError, Content, read_source
 from inferq_worker.adapters.store import AdapterStore
 from inferq_worker.job import Adapter
 
 # Versions that only requests name stay for the next such request.
-_LINGERING = 2
+_LINGERING = 4
 
 
 class Library:
@@ -35,7 +37,8 @@ class Library:
     def read(self, name: str, source: str) -> Adapter:
         """Checks what the source holds now, and stores it for the fleet."""
         self._require_support()
-        content = read_source(source, self._root)
+        with _as_refusal():
+            content = read_source(source, self._root)
         adapter = self._adopt(content.version(), content)
         self._store.put(name, adapter.version, content)
         return adapter
@@ -53,10 +56,21 @@ class Library:
 
     def _adopt(self, version: str, content: Content) -> Adapter:
         assert self._pack
-        adapter = self._loaded.get(version) or Adapter(version, self._pack(content))
+        with _as_refusal():
+            adapter = self._loaded.get(version) or Adapter(version, self._pack(content))
         with self._lock:
             return self._loaded.setdefault(version, adapter)
 
     def _require_support(self) -> None:
         if not self._pack:
             raise AdapterError("this model takes no adapters, or --adapter-slots is 0")
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    """Whatever a network or a file does, it must not end the worker."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, InferqError) else f"{type(error).__name__}: {error}"
+        raise AdapterError(str(cause)) from None

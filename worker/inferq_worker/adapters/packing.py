@@ -3,7 +3,7 @@
 import torch
 
 from inferq_worker.adapters.peft_format import read_updates
-from inferq_worker.adapters.sources import Content
+from inferq_worker.adapters.sources import AdapterError, Content
 from inferq_worker.kernels.interface import Kernels
 from inferq_worker.kernels.lora import Packed
 from inferq_worker.models.targets import Targets
@@ -24,4 +24,6 @@ def pack(targets: Targets, kernels: Kernels, dtype: torch.dtype, content: Conten
     weights = torch.empty(used, dtype=kernels.activation_dtype(dtype), pin_memory=on_gpu)
     for target, part in zip(weights.split([part.numel() for part in parts]), parts, strict=True):
         target.view(part.shape).copy_(part)
+    if not all(bound.isfinite() for bound in weights.aminmax()):
+        raise AdapterError(f"its scaled weights are not finite in {weights.dtype}")
     return Packed(weights, torch.tensor(layout))

@@ -123,6 +123,8 @@ def _module_update(module: str, site: Site, config: _Config, tensors: dict[str, 
             raise AdapterError(f"{name} holds values that are not finite floats")
         pair.append(tensor.float())
     alpha = _by_pattern(config.alpha_pattern, module, config.lora_alpha)
+    if not math.isfinite(alpha):
+        raise AdapterError(f"the lora_alpha of {module} is not finite")
     return Update(pair[0], pair[1] * (alpha / (math.sqrt(rank) if config.use_rslora else rank)))
 
 

@@ -1,7 +1,8 @@
 """The queue's adapters in Redis: the wanted state, and each version's bytes."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from inferq_worker.broker.link import Link
 _PIECE_BYTES = 4 << 20
 # A version that no worker has claimed for this long, and that nothing names, is deleted.
 _CLAIM_MS = 30_000
+_READING_MS = 600_000
 _OUTCOME_MS = 24 * 3600 * 1000
 
 
@@ -80,11 +82,30 @@ class AdapterStore:
     def sweep(self, in_use: Iterable[str]) -> None:
         self._script("sweep", in_use=list(in_use), claim_ms=_CLAIM_MS)
 
+    @contextmanager
+    def reading(self, entry: str) -> Iterator[None]:
+        """Tells the other workers that this one is at work on the message's source."""
+        self._script("reading", entry=entry, for_ms=_READING_MS)
+        try:
+            yield
+        finally:
+            self._script("reading", entry=entry, for_ms=0)
+
     def await_outcome(self, entry: str, seconds: float) -> str | None:
+        """Waits that long for another worker to begin, and then for as long as one is reading."""
         deadline = time.monotonic() + seconds
-        while (outcome := self.outcome(entry)) is None and time.monotonic() < deadline:
+        while True:
+            patient = self._script("reading", entry=entry) or time.monotonic() < deadline
+            if (outcome := self.outcome(entry)) is not None or not patient:
+                return outcome
             time.sleep(0.05)
-        return outcome
+
+    def note_refusal(self, entry: str) -> None:
+        link, key = self._link, f"{self._link.keys.prefix}refused:{entry}"
+        link.persist("store adapters", lambda: link.redis.set(key, 1, px=_OUTCOME_MS))
+
+    def was_refused(self, entry: str) -> bool:
+        return self._get(f"{self._link.keys.prefix}refused:{entry}") is not None
 
     def _swap(self, old: bytes | None, new: WantedAdapters, entry: str, outcome: str) -> None:
         states = {"old": old or b"", "new": msgspec.json.encode(new)}

@@ -59,7 +59,6 @@ class Admission:
             return
         prepared = self._prepare(claim.default_id, payload)
         unheard = self._check_webhook(prepared.webhook) if prepared.webhook else None
-        claim.webhook = None if unheard else prepared.webhook
         if unheard:
             error = unheard.event(prepared.id, prepared.request_hash, 1, prepared.metadata_json)
             answer = msgspec.json.encode(error).decode()
@@ -77,6 +76,8 @@ class Admission:
             ),
         )
         if verdict == b"bound":
+            # One that has begun was promised its webhook, which then ends as a dead letter.
+            claim.webhook = prepared.webhook if state[-1] or not unheard else None
             self._begin(claim, payload, prepared, *state)
         elif verdict == b"conflict":
             cause = "the id already names a different request"
@@ -120,10 +121,11 @@ class Admission:
         if record is None:
             log.info("answered by intake", request=claim.id)
             return self._outbox.end(claim, claim.ending_with(prepared.answer or ""))
-        claim.prompt_tokens, claim.choices = len(record.prompt_token_ids), record.options.n
+        claim.prompt_tokens, claim.choices = record.prompt_tokens, record.sequences
         waited_s = max(0, now_ms - int(claim.entry.partition("-")[0])) / 1000
         job = Job(claim.id, claim.request_hash, record, time.monotonic() - waited_s, attempts)
         job.cancelled, job.request_class = bool(cancelled), class_of(claim.stream)
+        job.pixels = prepared.pixels
         if stored_events:
             tokens = [_decode_token(event) for event in stored_events[1:]]
             job.history = [(t.index or 0, _pick(t)) for t in tokens if t.token_ids]
@@ -148,6 +150,7 @@ class Admission:
             stored_fingerprint != self._ability.fingerprint
             or job.record.length > self._ability.context
             or job.record.v > RECORD_VERSION
+            or len(job.pixels) != len(job.record.images)
         ):
             cause = "the request's worker is gone, and no other has its model and context length"
             return RefusalError(None, cause, "model_changed")

@@ -14,6 +14,8 @@ import structlog
 from inferq.connection import REDIS_ERRORS, Backoff, Endpoint, may_pass
 from inferq.errors import InferqError
 from inferq.keys import Keys, stream_of
+from inferq.protocol import WorkerStatus
+from inferq.reading import live_workers
 
 log = structlog.get_logger()
 
@@ -48,8 +50,11 @@ class Link:
         except redis.exceptions.NoScriptError:
             return self.redis.eval(source, *call, *raw)
 
+    def live_workers(self) -> dict[str, WorkerStatus]:
+        return live_workers(self.redis.hgetall(self.keys.workers), self.redis.time()[0])
+
     def has_peers(self) -> bool:
-        return len(self.persist("list workers", lambda: self.redis.hkeys(self.keys.workers))) > 1
+        return bool(self.persist("list workers", self.live_workers).keys() - {self.worker})
 
     def persist(self, task: str, attempt: Callable[[], _T]) -> _T:
         """Repeats an attempt through any trouble that can pass."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from inferq_worker.intake.content import Content, Picture, as_parts
 from inferq_worker.intake.parsing import unknown_field
 from inferq_worker.intake.profile import Rules
 from inferq_worker.intake.tool_prompt import (
@@ -27,13 +28,13 @@ _ROLES = ("system", "user", "assistant", "tool", "developer")
 # Most templates pair a result with its call by order, so `tool_call_id` may go unused.
 _EXTRAS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 _DROPPED = "this model's chat template would drop it"
-_MEDIA = ("image_url", "image", "input_audio", "audio_url", "video_url", "file")
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, rules: Rules) -> None:
+    def __init__(self, tokenizer: Any, rules: Rules, takes_images: bool) -> None:
         self._tokenizer = tokenizer
+        self._takes_images = takes_images
         sources = tokenizer.chat_template or ""
         sources = sources if isinstance(sources, dict) else {"default": sources}
         self.source: str = sources.get("default") or ""
@@ -52,15 +53,14 @@ class ChatTemplate:
 
     def render(
         self, messages: list[Message], variables: dict[str, Any], tools: list[dict[str, Any]]
-    ) -> str:
+    ) -> tuple[str, list[Picture]]:
         if not self.source:
             cause = "this model has no chat template; send prompt instead"
             raise RefusalError("messages", cause, "unsupported")
         if not messages:
             raise RefusalError("messages", "is empty")
-        conversation = [
-            self._clean(f"messages[{i}]", message) for i, message in enumerate(messages)
-        ]
+        content = Content(self._takes_images)
+        conversation = [self._clean(f"messages[{i}]", m, content) for i, m in enumerate(messages)]
         variables = self._checked(variables)
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         if tools and self._knows_tools:
@@ -73,7 +73,7 @@ class ChatTemplate:
         named = [i for i, m in enumerate(conversation) if "name" in m and m["role"] != "tool"]
         if named and text == self._apply_without("name", conversation, variables):
             raise RefusalError(f"messages[{named[0]}].name", _DROPPED, "unsupported")
-        return text
+        return text, content.pictures
 
     def _spell_out_calls(self, conversation: list[Message], variables: Variables) -> list[Message]:
         """Earlier calls and results go in as text where the template has no place for them."""
@@ -104,6 +104,8 @@ class ChatTemplate:
         return with_instructions(conversation, instructions, system=False)
 
     def _apply(self, conversation: list[Message], variables: Variables) -> str:
+        if self._takes_images:
+            conversation = [m | {"content": as_parts(m["content"])} for m in conversation]
         try:
             return str(
                 self._tokenizer.apply_chat_template(conversation, tokenize=False, **variables)
@@ -132,7 +134,7 @@ class ChatTemplate:
                 raise RefusalError(field, "is not a variable of this model's chat template")
         return given
 
-    def _clean(self, path: str, message: dict[str, Any]) -> dict[str, Any]:
+    def _clean(self, path: str, message: Message, reader: Content) -> Message:
         extras = {
             name: value
             for name, value in message.items()
@@ -153,29 +155,7 @@ class ChatTemplate:
             extras["tool_calls"] = checked_calls(f"{path}.tool_calls", extras["tool_calls"])
         if content is None and role == "assistant":
             content = ""
-        return {"role": role, "content": _text(f"{path}.content", content), **extras}
-
-
-def _text(path: str, content: object) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise RefusalError(path, "must be a string or a list of text parts")
-    return "".join(_part_text(f"{path}[{i}]", part) for i, part in enumerate(content))
-
-
-def _part_text(path: str, part: object) -> str:
-    match part:
-        case str(text):
-            return text
-        case {"type": "text", "text": str(text), **others}:
-            for name, value in others.items():
-                if value is not None:
-                    raise unknown_field(f"{path}.{name}", str(name), ("type", "text"))
-            return text
-        case {"type": str(kind)} if kind in _MEDIA:
-            raise RefusalError(path, f"this model takes text, not {kind}", "unsupported")
-    raise RefusalError(path, 'must be {"type": "text", "text": "..."}')
+        return {"role": role, "content": reader.text(f"{path}.content", content), **extras}
 
 
 def _names(source: str) -> set[str]:

@@ -11,13 +11,14 @@ import msgspec
 
 from inferq_worker.intake.preparer import Preparer, prepare_failure
 from inferq_worker.intake.profile import Profile, Rules
-from inferq_worker.models.tokenizer import load_tokenizer
+from inferq_worker.models.tokenizer import load_processor, load_tokenizer
 
 
 def serve(parent: Connection, folder: Path) -> None:
     tokenizer = load_tokenizer(folder)
     profile, rules = msgspec.json.decode(parent.recv_bytes(), type=tuple[Profile, Rules])
-    preparer = Preparer(tokenizer, profile, rules)
+    processor = None if profile.image_token is None else load_processor(folder)
+    preparer = Preparer(tokenizer, profile, rules, processor)
     # The first chat compiles the template.
     preparer.prepare("0-0", b'{"messages": [{"role": "user", "content": "Hello"}]}')
     parent.send_bytes(b"ready")

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from inferq.protocol import Request
 from inferq_worker.intake.parsing import convert
 from inferq_worker.intake.schema import enforceable
-from inferq_worker.job import RefusalError
+from inferq_worker.job import Grammar, RefusalError
 from inferq_worker.sampling.matchers import LIMITS, explain
 
 MAX_GRAMMAR_BYTES = 512 << 10
@@ -76,6 +76,17 @@ def checked(rule: Rule, *others: dict[str, Any]) -> Rule:
     if failed or messages:
         raise explain(rule.field, messages[0])
     return rule
+
+
+def drops_first_space(tokenizer: Any) -> bool:
+    return not tokenizer.decode(tokenizer.encode(" a", add_special_tokens=False)).startswith(" ")
+
+
+def after_a_space(grammar: Grammar) -> Grammar:
+    """For an output whose first space is dropped, so that its first word can be a usual token."""
+    main, *parts = json.loads(grammar.source)["grammars"]
+    source = source_of({"lark_grammar": 'start: " "? @main'}, {**main, "name": "main"}, *parts)
+    return msgspec.structs.replace(grammar, source=source)
 
 
 def _check_size(field: str, text: str) -> None:

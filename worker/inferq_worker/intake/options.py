@@ -55,6 +55,7 @@ def resolve_options(
         presence_penalty=request.presence_penalty or 0,
         frequency_penalty=request.frequency_penalty or 0,
         lz_penalty=request.lz_penalty or 0,
+        no_repeat_ngram=profile.no_repeat_ngram,
         dry=_dry(request),
         loops=_loops(setting("repetition_detection", rules.repetition_detection)),
         fence=rules.code_fence,

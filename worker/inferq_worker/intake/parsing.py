@@ -39,11 +39,7 @@ _ELSEWHERE = dict.fromkeys(
 }
 
 # Names that the protocol reserves, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("input", "query", "documents"), ()),
-    **dict.fromkeys(("pooling", "normalize", "truncate", "encoding_format"), ()),
-    "speculate": (False,),
-}
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {"speculate": (False,)}
 
 
 class _Label(msgspec.Struct):

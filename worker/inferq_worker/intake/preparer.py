@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from inferq.protocol import (
     ADAPTER_PATTERN,
@@ -14,38 +15,79 @@ from inferq.protocol import (
     Usage,
     request_hash,
 )
-from inferq_worker.intake.grammar import answer_rule
+from inferq_worker.intake.grammar import after_a_space, answer_rule, drops_first_space
+from inferq_worker.intake.images import Expanded
 from inferq_worker.intake.options import resolve_options
 from inferq_worker.intake.parsing import parse_request, read_label, read_webhook
 from inferq_worker.intake.profile import Prepared, Profile, Rules
 from inferq_worker.intake.prompt import Prompts
+from inferq_worker.intake.texts import Texts
 from inferq_worker.intake.tools import Toolbox
-from inferq_worker.job import AdapterChoice, Record, RefusalError, verbatim
+from inferq_worker.job import AdapterChoice, Options, Record, RefusalError, verbatim
 
-TASKS = ("generate", "render")
 # `render` counts the tokens of a prompt that has yet to be trimmed.
 _RENDER_CONTEXTS = 4
+_ANY_TASK = {
+    "v",
+    "id",
+    "model",
+    "metadata",
+    "traceparent",
+    "task",
+    "stream",
+    "timeout_s",
+    "webhook",
+}
+_EMBED = {
+    "input",
+    "prompt_name",
+    "truncate",
+    "pooling",
+    "normalize",
+    "dimensions",
+    "encoding_format",
+}
+_RERANK = {"query", "documents", "prompt_name", "truncate"}
+_GENERATE = {*Request.__struct_fields__} - _EMBED - _RERANK
+_FIELDS = {"generate": _GENERATE, "render": _GENERATE, "embed": _EMBED, "rerank": _RERANK}
 
 
 class Preparer:
-    def __init__(self, tokenizer: Any, profile: Profile, rules: Rules) -> None:
+    def __init__(
+        self, tokenizer: Any, profile: Profile, rules: Rules, processor: Any = None
+    ) -> None:
         self._profile = profile
         self._rules = rules
         self._tokenizer = tokenizer
-        self._prompts = Prompts(tokenizer, profile.vocab_size, rules)
+        self._prompts = Prompts(tokenizer, profile, rules, processor)
+        self._texts = Texts(tokenizer, profile) if profile.reading else None
 
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
         label = _label(entry_id, payload)
         metadata = label.metadata_json
         try:
             request = self._parse(payload)
-            toolbox = Toolbox(request, self._prompts.template.style.calls, self._tokenizer)
-            if request.task == "render":
-                return _answered(label, self._render(request, label, metadata))
-            record = self._record(request, toolbox, f"{label.id} {entry_id}", metadata)
+            if self._texts:
+                read = self._texts.to_embed if request.task == "embed" else self._texts.to_rerank
+                record = Record(
+                    prompt_token_ids=[], options=Options(max_tokens=1), reading=read(request)
+                )
+            else:
+                toolbox = Toolbox(request, self._prompts.template.style.calls, self._tokenizer)
+                if request.task == "render":
+                    return _answered(label, self._render(request, label, metadata))
+                record, images = self._record(request, toolbox, f"{label.id} {entry_id}")
+                label = replace(label, pixels=images.pixels)
         except RefusalError as refusal:
             return _answered(label, refusal.event(label.id, label.request_hash, 1, metadata))
-        return msgspec.structs.replace(label, record=record)
+        record = replace(
+            record,
+            stream=request.stream is not False,
+            timeout_s=request.timeout_s or self._rules.timeout_s,
+            metadata_json=metadata,
+            traceparent=request.traceparent,
+        )
+        return replace(label, record=record)
 
     def _parse(self, payload: bytes) -> Request:
         if len(payload) > (limit := self._rules.max_request_bytes):
@@ -54,38 +96,44 @@ class Preparer:
         request = parse_request(payload)
         if request.v not in (None, VERSION):
             raise RefusalError("v", f"this worker speaks protocol {VERSION}", "unsupported")
-        if request.task not in (None, *TASKS):
-            code = "unsupported" if request.task in ("embed", "rerank") else "invalid_request"
-            raise RefusalError("task", f"this worker serves {' and '.join(TASKS)}", code)
+        task, tasks = "generate" if request.task is None else request.task, self._profile.tasks
+        if task not in tasks:
+            code = "unsupported" if task in _FIELDS else "invalid_request"
+            raise RefusalError("task", f"this worker serves {' and '.join(tasks)}", code)
+        for name in sorted({*Request.__struct_fields__} - _FIELDS[task] - _ANY_TASK):
+            if getattr(request, name) is not None and (name, request.adapter) != (
+                "adapter",
+                BASE_ADAPTER,
+            ):
+                cause = f"is not for the task {task}; this worker serves {' and '.join(tasks)}"
+                raise RefusalError(name, cause, "unsupported")
         if request.model not in (None, self._profile.model):
             raise RefusalError("model", f"this queue serves {self._profile.model}")
         return request
 
-    def _record(
-        self, request: Request, toolbox: Toolbox, origin: str, metadata: str | None
-    ) -> Record:
-        profile = self._profile
-        prompt = self._prompts.read(request, profile.context - 1, profile.context_limit)
+    def _record(self, request: Request, toolbox: Toolbox, origin: str) -> tuple[Record, Expanded]:
+        profile, start = self._profile, self._profile.decoder_start
+        prompt = self._prompts.read(request, profile.context - (not start), profile.context_limit)
         for field in ("stop_token_ids", "logit_bias", "dry_sequence_breakers"):
             tokens = [token for token in getattr(request, field) or () if isinstance(token, int)]
             self._prompts.check_vocabulary(field, tokens)
-        options = resolve_options(request, profile, self._rules, len(prompt.token_ids), origin)
+        token_ids, grammar = start or prompt.token_ids, toolbox.grammar(answer_rule(request))
+        if grammar and start and drops_first_space(self._tokenizer):
+            grammar = after_a_space(grammar)
         return Record(
-            prompt_token_ids=prompt.token_ids,
-            options=msgspec.structs.replace(
-                options,
-                grammar=toolbox.grammar(answer_rule(request)),
+            prompt_token_ids=token_ids,
+            source_token_ids=prompt.token_ids if start else [],
+            images=prompt.images.spans,
+            options=replace(
+                resolve_options(request, profile, self._rules, len(token_ids), origin),
+                grammar=grammar,
                 calls=toolbox.calls,
-                thinking=self._prompts.thinker.resolve(request, prompt.token_ids),
+                thinking=self._prompts.thinker.resolve(request, token_ids),
             ),
-            stream=request.stream is not False,
-            timeout_s=request.timeout_s or self._rules.timeout_s,
-            metadata_json=metadata,
-            traceparent=request.traceparent,
             cache_salt=request.cache_salt or "",
             in_session=bool(request.session),
             adapter=_adapter(request.adapter),
-        )
+        ), prompt.images
 
     def _render(self, request: Request, label: Prepared, metadata: str | None) -> Done:
         prompt = self._prompts.read(
@@ -126,4 +174,4 @@ def _adapter(asked: str | None) -> AdapterChoice | None:
 
 
 def _answered(label: Prepared, event: msgspec.Struct) -> Prepared:
-    return msgspec.structs.replace(label, answer=msgspec.json.encode(event).decode())
+    return replace(label, answer=msgspec.json.encode(event).decode())

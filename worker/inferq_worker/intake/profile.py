@@ -3,7 +3,19 @@
 import msgspec
 
 from inferq.protocol import Request
-from inferq_worker.job import Record
+from inferq_worker.job import Array, Record
+
+
+class ReadingProfile(msgspec.Struct, frozen=True, kw_only=True):
+    """How an embedder's or a reranker's files say to read texts."""
+
+    pooling: str | None
+    width: int
+    pools_prompt: bool
+    prompts: dict[str, str]
+    default_prompt: str | None
+    lower_case: bool
+    as_chat: bool
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
@@ -14,6 +26,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     context_limit: str = "context"
     eos_token_ids: list[int]
     defaults: Request = msgspec.field(default_factory=Request)
+    tasks: tuple[str, ...] = ("generate", "render")
+    no_repeat_ngram: int = 0
+    # For an encoder-decoder, whose context limits the prompt and the output each.
+    decoder_start: list[int] = []
+    image_token: int | None = None
+    reading: ReadingProfile | None = None
 
 
 class Rules(msgspec.Struct, frozen=True):
@@ -39,3 +57,4 @@ class Prepared(msgspec.Struct, frozen=True):
     answer: str | None = None
     webhook: str | None = None
     metadata_json: str | None = None
+    pixels: list[dict[str, Array]] = []

@@ -9,7 +9,6 @@ import structlog
 from inferq.batches import Line
 from inferq.errors import InvalidRequestError
 from inferq.openai import to_request
-from inferq.reading import live_workers
 from inferq_worker.broker.link import Link
 from inferq_worker.job import RefusalError
 
@@ -31,7 +30,7 @@ def feed(link: Link, chore: str) -> None:
         key, lines = f"{link.keys.prefix}{chore}:lines", []
         wanted = [*lost, *range(fed, fed + min(room, _LINES_AT_ONCE))]
         # In OpenAI's format, `model` may be the queue's own or an adapter.
-        workers = live_workers(link.redis.hgetall(link.keys.workers), time.time()) if wanted else {}
+        workers = link.live_workers() if wanted else {}
         if not workers:
             time.sleep(_PAUSE_S * (10 if wanted else 1))
             continue
@@ -49,6 +48,9 @@ def feed(link: Link, chore: str) -> None:
 def _request(line: Line, request_id: str, model: str) -> str:
     fields: dict[str, Any] = line.fields()
     if line.is_openai(fields):
-        url, body = (msgspec.json.decode(fields.get(name, b"null")) for name in ("url", "body"))
+        try:
+            url, body = (msgspec.json.decode(fields.get(name, b"null")) for name in ("url", "body"))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidRequestError(f"body: {error}", "invalid_request", "body") from None
         fields = to_request(url, body, model)
     return msgspec.json.encode(fields | {"id": request_id, "stream": False}).decode()

@@ -1,6 +1,5 @@
 """Checks an adapter against the queue's model, with no effect on any worker."""
 
-import time
 from pathlib import Path
 
 import msgspec
@@ -8,7 +7,6 @@ import msgspec
 from inferq.errors import InferqError
 from inferq.keys import FIELD
 from inferq.protocol import Ack
-from inferq.reading import live_workers
 from inferq_worker.adapters.sources import read_source
 from inferq_worker.broker.link import Link
 from inferq_worker.jobs.settings import JobsOptions
@@ -24,8 +22,8 @@ def check(link: Link, chore: str, options: JobsOptions) -> None:
         try:
             message, version = _examine(link, source.decode(), options)
             ack = Ack(worker=link.worker, ok=True, message=message, version=version)
-        except InferqError as error:
-            ack = Ack(worker=link.worker, ok=False, message=str(error))
+        except Exception as error:
+            ack = Ack(worker=link.worker, ok=False, message=str(error) or repr(error))
         answers = link.keys.acks(chore.partition(":")[2])
         link.redis.xadd(answers, {FIELD: msgspec.json.encode(ack)})
         link.redis.expire(answers, _ANSWER_S)
@@ -38,8 +36,7 @@ def _examine(link: Link, source: str, options: JobsOptions) -> tuple[str, str]:
     from inferq_worker.adapters.peft_format import read_updates
     from inferq_worker.loading import adapter_targets
 
-    workers = live_workers(link.redis.hgetall(link.keys.workers), time.time())
-    if not (status := next(iter(workers.values()), None)):
+    if not (status := next(iter(link.live_workers().values()), None)):
         raise InferqError("the queue has no worker, so its model is unknown")
     content = read_source(source, Path(options.adapter_dir) if options.adapter_dir else None)
     updates = read_updates(content, adapter_targets(find_model(status.model, status.revision)))

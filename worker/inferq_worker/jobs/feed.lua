@@ -16,7 +16,8 @@ if state ~= 'queued' and state ~= 'running' and state ~= 'cancelling' then retur
 redis.call('ZADD', prefix .. 'chores', now_ms() + args.lease_ms, args.chore)
 
 local function count(result)
-  local failure = string.find(result, '^{"type":"error"')
+  local reason = string.match(result, '^{"type":"done","id":"[^"]*","seq":%d+,"finish_reason":"([%a_]+)"')
+  local failure = not reason or reason == 'cancelled' or reason == 'timeout'
   redis.call('HINCRBY', batch, failure and 'failed' or 'succeeded', 1)
 end
 
@@ -38,6 +39,10 @@ local under_way, lost, fields = 0, {}, redis.call('HGETALL', open)
 for i = 1, #fields, 2 do
   local index, entry = fields[i], fields[i + 1]
   local result = redis.call('HGET', results, index)
+  if state == 'cancelling' and not result and entry ~= 'lost' and not pending(stream, entry, entry, 1)[1] then
+    -- No worker has reached it, and perhaps none ever would.
+    redis.call('XDEL', prefix .. stream, entry)
+  end
   local gone = entry == 'lost' or not (result or redis.call('XRANGE', prefix .. stream, entry, entry)[1])
   if result then count(result) end
   if result or (gone and state == 'cancelling') then

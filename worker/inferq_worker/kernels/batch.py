@@ -1,5 +1,7 @@
 """A step's inputs, in buffers that never move, so that kernel calls can be recorded once."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -70,6 +72,7 @@ class Batch:
         mirror: torch.device | None = None,
     ) -> None:
         """With a `mirror`, the kernels read a copy on that device, which they keep up to date."""
+        self.sizes = (max_tokens, max_sequences, max_context, block_size)
         self.max_context = max_context
         self.block_size = block_size
         # Whether its steps may be adapted.
@@ -94,6 +97,27 @@ class Batch:
             self.sample_rows,
             self.tables,
         ) = (Column(host.numpy(), device) for host, device in parts)
+
+    def lay_out(self, parts: Iterable[tuple["array[int]", Sequence[int]]]) -> None:
+        """From each sequence's blocks, and the positions of its rows."""
+        size = self.block_size
+        positions, slots, tables = array("i"), array("i"), array("i")
+        starts, table_starts = array("i", [0]), array("i")
+        for blocks, span in parts:
+            positions.extend(span)
+            slots.extend([blocks[at // size] * size + at % size for at in span])
+            starts.append(len(positions))
+            table_starts.append(len(tables))
+            tables += blocks
+        for column, values in (
+            (self.counts, array("i", [len(positions), len(table_starts), 0, len(tables), 0])),
+            (self.positions, positions),
+            (self.slots, slots),
+            (self.starts, starts),
+            (self.table_starts, table_starts),
+            (self.tables, tables),
+        ):
+            column.host[: len(values)] = values
 
     def used_words(self) -> NDArray[np.int32]:
         """All but the unused end of the block tables."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from inferq_worker.kernels.batch import Batch, Extent, Rows
 from inferq_worker.kernels.lora import Lora
 from inferq_worker.sampling.draws import Drawn, Draws
 from inferq_worker.telemetry.spans import HostSpan, Span
+
+MAX_HEAD_DIM = 256
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,18 @@ class Attention:
     rope: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    # What scores are multiplied by. 0: one over the root of `head_dim`.
+    scale: float = 0
+    # Scores become `softcap * tanh(score / softcap)`.
+    softcap: float = 0
+    # fp32 [heads]: the score of a key that every query sees, and that has no value.
+    sinks: Tensor | None = None
+    # fp32 [heads, distances]: added to a score, by how far back its key is.
+    bias: Tensor | None = None
+
+    @property
+    def factor(self) -> float:
+        return self.scale or self.head_dim**-0.5
 
 
 @dataclass(frozen=True)
@@ -121,10 +136,21 @@ class Kernels(ABC):
         """A function that has the effect of `forward` on the batch's contents at the time."""
 
         def run() -> None:
-            batch.device_words.copy_(torch.from_numpy(batch.host_words))
+            self.upload(batch)
             forward()
 
         return run
+
+    def upload(self, batch: Batch) -> None:
+        batch.device_words.copy_(torch.from_numpy(batch.host_words))
+
+    def attend_texts(
+        self, qkv: list[Tensor], lengths: list[int], scale: float, causal: bool = False
+    ) -> Tensor:
+        """Attention within each of some texts that lie end to end. All are [rows, heads, dim]."""
+        texts = zip(*(part.transpose(0, 1)[None].split(lengths, 2) for part in qkv), strict=True)
+        attend = partial(functional.scaled_dot_product_attention, is_causal=causal, scale=scale)
+        return torch.cat([attend(*text, enable_gqa=True)[0].transpose(0, 1) for text in texts])
 
     def side_by_side(self, main: Callable[[], None], side: Callable[[], None]) -> None:
         """Runs two passes that share no buffer, at the same time if the device can."""

@@ -79,10 +79,11 @@ class ReferenceKernels(Kernels):
             )
             distance = batch.positions.device[rows, None] - context
             visible = (distance >= 0) & (distance < (attention.window or length))
-            mixed = functional.scaled_dot_product_attention(
-                queries[rows].float().transpose(0, 1), keys, values, visible, enable_gqa=True
-            )
-            out.data[rows] = mixed.transpose(0, 1).flatten(1)
+            group = attention.heads // attention.kv_heads
+            keys, values = (part.repeat_interleave(group, 0) for part in (keys, values))
+            scores = queries[rows].float().transpose(0, 1) @ keys.mT * attention.factor
+            weights = _weigh(scores, attention, distance.clamp(min=0), visible)
+            out.data[rows] = (weights @ values).transpose(0, 1).flatten(1)
 
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
         drawn = np.zeros(len(draws), DRAWN)
@@ -114,6 +115,18 @@ def _updates(matrix: Matrix, out: Rows, inputs: int, outputs: int) -> Iterator[t
                 packed.weights[down : down + rank * inputs].view(rank, inputs),
                 packed.weights[up : up + outputs * rank].view(outputs, rank),
             )
+
+
+def _weigh(scores: Tensor, attention: Attention, distance: Tensor, visible: Tensor) -> Tensor:
+    if attention.softcap:
+        scores = attention.softcap * (scores / attention.softcap).tanh()
+    if attention.bias is not None:
+        scores = scores + attention.bias[:, distance]
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if attention.sinks is None:
+        return scores.softmax(2)
+    sinks = attention.sinks[:, None, None].expand(-1, scores.shape[1], 1)
+    return torch.cat([scores, sinks], 2).softmax(2)[..., :-1]
 
 
 def _split_heads(qkv: Rows, attention: Attention) -> tuple[Tensor, ...]:

@@ -1,33 +1,23 @@
 """The shape of a Llama-family decoder, from its config.json."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from inferq_worker.models.files import ModelError, ModelFiles
+from inferq_worker.kernels.interface import MAX_HEAD_DIM
+from inferq_worker.models.files import ModelError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-_MAX_HEAD_DIM = 256
 
 
-def read_architecture(files: ModelFiles) -> "Architecture":
-    stored = files.json("config.json")
-    if (family := stored.get("model_type")) not in FAMILIES:
-        raise ModelError(
-            f"{files.name} has model_type {family!r}; supported are {', '.join(FAMILIES)}"
-        )
-    if stored.get("quantization_config"):
-        raise ModelError(f"{files.name} has a quantization_config, which is not supported")
-    if not all(name.endswith("ForCausalLM") for name in stored.get("architectures") or ()):
-        raise ModelError(f"{files.name} is a {stored['architectures'][0]}, not a text generator")
-    try:
-        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    except Exception as error:
-        raise ModelError(f"config.json of {files.name} is invalid: {error}") from None
-    return Architecture(config)
+def native_architecture(config: Any) -> "Architecture | None":
+    """`None` if the native decoder lacks something that the model has."""
+    with suppress(ModelError):
+        return Architecture(config) if config.model_type in FAMILIES else None
+    return None
 
 
 class Architecture:
@@ -49,18 +39,6 @@ class Architecture:
         self.mlp_bias = family in ("llama", "smollm3") and config.mlp_bias
         self._rope: dict[str, Any] = config.rope_parameters
         self._check()
-
-    @property
-    def context(self) -> int:
-        """The longest sequence. Rope that changes with the length is held to its first range."""
-        positions: int = self._config.max_position_embeddings
-        original = self._rope.get("original_max_position_embeddings", positions)
-        match self._rope["rope_type"]:
-            case "longrope":
-                return int(original)
-            case "yarn":
-                return max(positions, int(original * (self._rope.get("factor") or 1)))
-        return positions
 
     @property
     def doubling_position(self) -> float:
@@ -87,8 +65,6 @@ class Architecture:
             frequencies, scale = 1.0 / self._rope["rope_theta"] ** exponents, 1.0
         else:
             frequencies, scale = ROPE_INIT_FUNCTIONS[kind](self._config)
-        if len(frequencies) != self.head_dim // 2:
-            raise ModelError("partial_rotary_factor is not supported")
         # In fp64, so that the table does not depend on this processor's fp32 cosine.
         angles = (torch.arange(positions, dtype=torch.float32)[:, None] * frequencies).double()
         return torch.cat([(angles.cos() * scale).float(), (angles.sin() * scale).float()], 1)
@@ -97,12 +73,14 @@ class Architecture:
         config = self._config
         if config.hidden_act not in ("silu", "swish"):
             raise ModelError(f"hidden_act {config.hidden_act!r} is not supported, only silu")
-        if self.head_dim % 2 or self.head_dim > _MAX_HEAD_DIM:
-            raise ModelError(f"head_dim {self.head_dim} must be even and at most {_MAX_HEAD_DIM}")
+        if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
+            raise ModelError(f"head_dim {self.head_dim} must be even and at most {MAX_HEAD_DIM}")
         if self.heads % self.kv_heads:
             raise ModelError("num_attention_heads must be a multiple of num_key_value_heads")
         if (kind := self._rope.get("rope_type")) not in ("default", *ROPE_INIT_FUNCTIONS):
             raise ModelError(f"rope_type {kind!r} is not supported")
+        if self._rope.get("partial_rotary_factor", 1) != 1:
+            raise ModelError("partial_rotary_factor is not supported")
         kinds = set(getattr(config, "layer_types", None) or ())
         if unknown := kinds - {"full_attention", "sliding_attention"}:
             raise ModelError(f"layer_types {min(unknown)!r} is not supported")

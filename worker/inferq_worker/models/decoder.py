@@ -1,6 +1,5 @@
 """The native decoder, written once in the kernel interface."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -18,6 +17,7 @@ from inferq_worker.kernels.interface import (
 )
 from inferq_worker.kernels.lora import Lora, LoraSlots
 from inferq_worker.models.architecture import Architecture
+from inferq_worker.models.interface import CacheShape, Forward, Model
 from inferq_worker.models.targets import Site, Targets
 from inferq_worker.models.weights import Weights
 
@@ -33,14 +33,18 @@ class _Layer:
     mlp_out: Matrix
 
 
-class Decoder:
+class Decoder(Model):
+    runtime = "native"
+    recordable = True
+
     def __init__(
         self, shape: Architecture, weights: Weights, kernels: Kernels, context: int, slots: int = 0
     ) -> None:
         self.shape = shape
         self.kernels = kernels
         self._weights = weights
-        self.targets = decoder_targets(shape, weights)
+        self.vocab_size, self.doubling_position = shape.vocab_size, shape.doubling_position
+        self.targets: Targets = decoder_targets(shape, weights)
         self.lora = LoraSlots(slots, len(self.targets.sites), kernels.device) if slots else None
         embedding = self._projection("model.embed_tokens", shape.vocab_size, shape.hidden_size)
         self._embedding = self._head = kernels.matrix(embedding)
@@ -56,10 +60,12 @@ class Decoder:
         rope = shape.rope_table(context).to(kernels.device)
         self._layers = [self._load_layer(index, rope) for index in range(shape.layers)]
         self._final_norm = self._norm("model.norm", shape.hidden_size)
-        self.dtype = self._layers[0].qkv.data.dtype
+        self.dtype = self._layers[0].qkv.dtype
+        self.cache = CacheShape(
+            shape.layers, shape.kv_heads, shape.head_dim, kernels.cache_dtype(self.dtype)
+        )
 
-    def bind(self, batch: Batch) -> tuple[Callable[[list[LayerCache]], None], Rows]:
-        """The forward pass over this batch, and the buffer where it leaves the logits."""
+    def bind(self, batch: Batch) -> tuple[Forward, Rows]:
         shape, kernels = self.shape, self.kernels
         dtype = kernels.activation_dtype(self.dtype)
 

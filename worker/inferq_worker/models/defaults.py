@@ -1,6 +1,6 @@
 """What a model's generation_config.json asks for."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,11 +24,10 @@ _UNSUPPORTED = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
+    "encoder_no_repeat_ngram_size": 0,
     "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
     "guidance_scale": 1,
     "min_length": 0,
-    "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
@@ -39,11 +38,35 @@ _UNSUPPORTED = {
 }
 
 
-def request_defaults(files: ModelFiles) -> Request:
-    config = files.json("generation_config.json")
-    for name, neutral in _UNSUPPORTED.items():
-        if config.get(name) not in (None, neutral):
-            raise ModelError(f"generation_config.json sets {name}, which is not supported")
+class Defaults(NamedTuple):
+    request: Request
+    no_repeat_ngram: int
+    # What an encoder-decoder's output goes on from.
+    decoder_start: list[int]
+
+
+def read_defaults(files: ModelFiles, encoder_decoder: bool, ignored: str) -> Defaults:
+    """`ignored` lists settings, with commas."""
+    config, start = files.json("generation_config.json"), []
+    for name in filter(None, ignored.split(",")):
+        if config.pop(name.strip(), None) is None:
+            raise ModelError(f"--ignore-settings: generation_config.json does not set {name}")
+    if encoder_decoder:
+        known = files.json("config.json") | config
+        first = known.get("decoder_start_token_id", known.get("bos_token_id"))
+        if first is None:
+            raise ModelError(f"{files.name} has no decoder_start_token_id")
+        start = [t for t in (first, config.pop("forced_bos_token_id", None)) if t is not None]
+        config.setdefault("min_new_tokens", max(0, (config.pop("min_length", 0) or 0) - len(start)))
+    return Defaults(_request_defaults(config), config.get("no_repeat_ngram_size") or 0, start)
+
+
+def _request_defaults(config: dict[str, Any]) -> Request:
+    if unable := [n for n, neutral in _UNSUPPORTED.items() if config.get(n) not in (None, neutral)]:
+        raise ModelError(
+            f"generation_config.json sets {unable[0]}, which is not supported; "
+            f"--ignore-settings {','.join(unable)} serves the model without"
+        )
     fields = {field: config.get(name) for name, field in _HONOURED.items()}
     if config.get("do_sample") is False:
         fields["temperature"] = 0

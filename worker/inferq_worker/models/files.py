@@ -17,8 +17,10 @@ log = structlog.get_logger()
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_VOCABULARY_PARTS = ("tokenizer.model", "vocab.json", "merges.txt")
+_VOCABULARY_PARTS = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "spiece.model")
 _PROMPT_FILES = ("generation_config.json", "chat_template.jinja")
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+_EMBEDDER_FILES = ("config_sentence_transformers.json", "sentence_bert_config.json")
 
 
 class ModelError(InferqError):
@@ -41,6 +43,19 @@ class ModelFiles:
             raise ModelError(f"{filename} of {self.name} is not a JSON object")
         return content
 
+    def modules(self) -> list[tuple[str, str]]:
+        """The class and the folder of each part that sentence-transformers' modules.json lists."""
+        path = self.folder / "modules.json"
+        try:
+            listed = json.loads(path.read_bytes()) if path.exists() else []
+            return [(each["type"].rpartition(".")[2], each["path"]) for each in listed]
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ModelError(f"cannot read modules.json of {self.name}: {error!r}") from None
+
+    def module_files(self) -> list[str]:
+        files = {"Pooling": ["config.json"], "Dense": ["config.json", _WEIGHTS]}
+        return [f"{path}/{name}" for kind, path in self.modules() for name in files.get(kind, ())]
+
     def shard_names(self) -> list[str]:
         if (self.folder / _WEIGHTS).exists():
             return [_WEIGHTS]
@@ -50,11 +65,18 @@ class ModelFiles:
         return names
 
     def fingerprint(self) -> str:
-        """Covers the weights, in their stored precision, the config and the tokenizer."""
+        """Covers the weights, in their stored precision, the configs and the tokenizer."""
         whole = (self.folder / "tokenizer.json").exists()
         vocabulary = ["tokenizer.json"] if whole else _VOCABULARY_PARTS
+        others = [*_IMAGE_FILES, *_EMBEDDER_FILES, *self.module_files()]
         digest = hashlib.sha256()
-        for name in ("config.json", *vocabulary, *_TOKENIZER_SETTINGS, *self.shard_names()):
+        for name in (
+            "config.json",
+            *vocabulary,
+            *_TOKENIZER_SETTINGS,
+            *self.shard_names(),
+            *others,
+        ):
             if (self.folder / name).exists():
                 with (self.folder / name).open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -86,6 +108,12 @@ def _download(name: str, revision: str | None) -> ModelFiles:
     # File by file, since some mirrors refuse to list a repository.
     for filename in (*_TOKENIZER_SETTINGS, *_PROMPT_FILES):
         _fetch(files, filename)
+    if "vision_config" in files.json("config.json"):
+        for filename in (*_IMAGE_FILES, "chat_template.json"):
+            _fetch(files, filename)
+    if _fetch(files, "modules.json"):
+        for filename in (*_EMBEDDER_FILES, *files.module_files()):
+            _fetch(files, filename)
     if not _fetch(files, "tokenizer.json"):
         for filename in _VOCABULARY_PARTS:
             _fetch(files, filename)

@@ -10,9 +10,8 @@ def load_tokenizer(folder: Path) -> Any:
     # Imported late: the intake process first arranges to leave torch out.
     from transformers import AutoTokenizer
 
-    if not any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
+    names = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+    if not any((folder / name).exists() for name in names):
         raise ModelError(f"{folder} has no tokenizer.json")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -21,3 +20,16 @@ def load_tokenizer(folder: Path) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(f"{type(tokenizer).__name__} is not built on the tokenizers library")
     return tokenizer
+
+
+def load_processor(folder: Path) -> Any:
+    """What turns a vision model's images into pixels and tokens."""
+    from transformers import AutoProcessor
+
+    try:
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        assert processor.image_processor and processor.image_token
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ModelError(f"cannot load the image processor in {folder}: {cause}") from None
+    return processor

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from inferq.protocol import Choice, FinishReason, Logprob, Part, ToolCall
 from inferq_worker.job import Job, Options, Pick
-from inferq_worker.output.parts import Parts, Piece
+from inferq_worker.output.parts import Found, Parts, Piece
 from inferq_worker.output.stops import StopStrings
 from inferq_worker.output.text import TextStream
 from inferq_worker.sampling.processor import Place
@@ -76,13 +76,15 @@ class ChoiceText:
         )
 
     def _read(self, text: str) -> None:
-        pieces: list[Piece] = self._parts.push(text) if self._parts else [("content", text)]
+        pieces: list[Found] = self._parts.push(text) if self._parts else [("content", text)]
         self._screen(pieces)
 
-    def _screen(self, pieces: list[Piece]) -> None:
+    def _screen(self, pieces: list[Found]) -> None:
         """Stop strings are looked for in the content only."""
         for part, text in pieces:
-            if part != "content" or len(self.tokens) <= self._options.min_tokens:
+            if part == "broken_call":
+                self._say("content", self._stops.flush() + text)
+            elif part != "content" or len(self.tokens) <= self._options.min_tokens:
                 self._say(part, text)
             elif not self._stops.matched:
                 self._say(part, self._stops.push(text))

@@ -1,6 +1,7 @@
 """Splits streaming text into content, thinking and tool calls."""
 
 import re
+from typing import Literal
 
 from inferq.protocol import FunctionCall, Part
 from inferq_worker.job import Options
@@ -8,6 +9,8 @@ from inferq_worker.sampling.processor import Place
 from inferq_worker.tool_formats import FORMATS
 
 Piece = tuple[Part, str]
+# A broken call goes out as content, but whole: stop strings do not apply to it.
+Found = tuple[Part | Literal["broken_call"], str]
 
 _SENTENCE_END = re.compile(r"""(?:(?<!\d)\.|[!?\n。\uff01\uff1f])["')\]*]*\s*$""")
 _TAIL = 16
@@ -26,14 +29,14 @@ class Parts:
         self._literal = bool(options.grammar and options.grammar.whole_answer)
         self._held = ""
         self._call: list[str] = []
-        self._pieces: list[Piece] = []
+        self._pieces: list[Found] = []
         self._said = self._thought = False
         # Characters to drop, until some other comes.
         self._gap = ""
         self.functions: list[FunctionCall] = []
         self._enter("thinking" if self._thinking and self._thinking.open_at_start else "content")
 
-    def push(self, text: str) -> list[Piece]:
+    def push(self, text: str) -> list[Found]:
         """Takes one token's text."""
         place = self._place
         gap = self._literal and place.just_closed and text in ("\n", "\n\n")
@@ -49,7 +52,7 @@ class Parts:
         place.answering = not (gap or was_thinking or place.just_closed or place.part == "thinking")
         return self._take()
 
-    def flush(self, ended_by_model: bool) -> list[Piece]:
+    def flush(self, ended_by_model: bool) -> list[Found]:
         """A model may leave a call's closer out. Anything else that ends a call cuts it off."""
         if self._place.part == "tool_call":
             self._close_call(ended_by_model)
@@ -110,7 +113,8 @@ class Parts:
             self._pieces.append(("tool_call", written))
             self._gap = " \n" + self._format.separator
         else:
-            self._emit(written)
+            self._pieces.append(("broken_call", written))
+            self._said = True
 
     def _openers(self) -> list[str]:
         if self._literal and self._said:
@@ -157,6 +161,6 @@ class Parts:
         else:
             self._said |= not text.isspace()
 
-    def _take(self) -> list[Piece]:
+    def _take(self) -> list[Found]:
         pieces, self._pieces = self._pieces, []
         return pieces

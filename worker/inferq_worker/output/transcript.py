@@ -3,48 +3,33 @@
 from collections import deque
 
 from inferq.protocol import (
-    AdapterName,
     Done,
-    Error,
-    Event,
     FinishReason,
     Metrics,
-    Start,
     Token,
     Usage,
 )
-from inferq_worker.job import Identity, Job, Pick, RefusalError, verbatim
+from inferq_worker.job import Job, Pick
 from inferq_worker.output.choice import ChoiceText, Judge
+from inferq_worker.output.events import Events
 from inferq_worker.output.parts import Piece
 from inferq_worker.vocabulary import Vocabulary
 
 
-class Transcript:
+class Transcript(Events):
     """Tokens go out by position and then by index, so a choice that is ahead waits its turn."""
 
     def __init__(self, job: Job, vocabulary: Vocabulary) -> None:
-        self._job = job
+        super().__init__(job)
         count = job.record.options.n
         self.choices = [ChoiceText(job, index, vocabulary) for index in range(count)]
         self._several = count > 1
         self._unsent: list[deque[list[Token]]] = [deque() for _ in range(count)]
         self._turns = deque(range(count))
         self._interruption: FinishReason | None = None
-        self.seq = 0
 
-    def start(self, identity: Identity) -> Start:
-        self.seq += 1
-        adapter = self._job.record.adapter
-        return Start(
-            id=self._job.id,
-            seq=self.seq,
-            worker=identity.worker,
-            model=identity.model,
-            fingerprint=identity.fingerprint,
-            seed=self._job.record.options.seed,
-            adapter=AdapterName(adapter.name, adapter.version or "") if adapter else None,
-            request_hash=self._job.request_hash,
-        )
+    def has_ended(self, index: int) -> bool:
+        return self.choices[index].finish_reason is not None
 
     def append(self, index: int, pick: Pick, judge: Judge) -> list[Token]:
         """A token whose text is of several parts has several events. The last names the token."""
@@ -64,11 +49,11 @@ class Transcript:
                 self._unsent[index].append(self._events(index, held))
         return self._take_turns()
 
-    def done(self, usage: Usage, metrics: Metrics | None) -> Event:
+    def done(self, usage: Usage, metrics: Metrics | None) -> Done:
         results = [choice.result() for choice in self.choices]
-        return Done(
-            id=self._job.id,
-            seq=self.seq + 1,
+        return self._done(
+            usage,
+            metrics,
             finish_reason=self._interruption or results[0].finish_reason,
             text=results[0].text,
             token_ids=results[0].token_ids,
@@ -76,15 +61,7 @@ class Transcript:
             thinking=results[0].thinking,
             tool_calls=results[0].tool_calls,
             choices=results if self._several else None,
-            usage=usage,
-            metrics=metrics,
-            metadata=verbatim(self._job.record.metadata_json),
-            request_hash=self._job.request_hash,
         )
-
-    def fail(self, refusal: RefusalError) -> Error:
-        job = self._job
-        return refusal.event(job.id, job.request_hash, self.seq + 1, job.record.metadata_json)
 
     def _take_turns(self) -> list[Token]:
         events = []

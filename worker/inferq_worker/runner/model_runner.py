@@ -1,19 +1,17 @@
 """Runs steps on a model."""
 
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-
-import torch
 
 from inferq_worker.job import Options, Pick, Record
 from inferq_worker.kernels.batch import Batch, Extent
-from inferq_worker.kernels.interface import LayerCache
-from inferq_worker.models.decoder import Decoder
+from inferq_worker.kernels.interface import Kernels, LayerCache
+from inferq_worker.models.interface import Model
 from inferq_worker.runner.cache import KvMemory
+from inferq_worker.runner.errors import classified_errors
 from inferq_worker.runner.inputs import fill_batch
-from inferq_worker.runner.interface import Collect, DeviceLostError, StepTooLargeError
+from inferq_worker.runner.interface import Collect
 from inferq_worker.runner.slots import SlotKeeper
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.sampler import Sampler
@@ -21,35 +19,34 @@ from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
 from inferq_worker.telemetry.spans import Span
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Outside torch's allocator, CUDA reports it only in the text."""
-    kinds = (MemoryError, torch.OutOfMemoryError, StepTooLargeError)
-    return isinstance(error, kinds) or "out of memory" in str(error)
-
-
 class _Lane:
     """A batch, with the buffers and the recorded calls of a forward pass over it."""
 
-    def __init__(self, model: Decoder, batch: Batch) -> None:
+    def __init__(self, model: Model, batch: Batch) -> None:
         self.batch = batch
         batch.adaptable = model.lora is not None
-        self._kernels = model.kernels
+        self._model = model
         self._forward, self.logits = model.bind(batch)
         self.run: Callable[[], None]
 
     def record(self, caches: list[LayerCache], graphs: bool) -> None:
-        self.run = self._kernels.record(self.batch, partial(self._forward, caches), graphs)
+        kernels, forward = self._model.kernels, partial(self._forward, caches)
+        if self._model.recordable:
+            self.run = kernels.record(self.batch, forward, graphs)
+        else:
+            self.run = Kernels.record(kernels, self.batch, forward)
 
 
 class ModelRunner:
     """With one batch, a step is one forward pass. With two, prefill gets a pass of its own."""
 
-    def __init__(self, model: Decoder, batches: list[Batch]) -> None:
+    def __init__(self, model: Model, batches: list[Batch]) -> None:
         self.model = model
         self._kernels = model.kernels
-        self.overlaps = self._kernels.overlaps
+        self.overlaps = self._kernels.overlaps and model.recordable
         self._slots = model.lora and SlotKeeper(model.lora, model.kernels)
         self._lanes = [_Lane(model, batch) for batch in batches]
+        self.logits = self._lanes[0].logits
         # The sequences of the last step's draws, in order.
         self._drawing: list[Sequence] = []
         # How many of the step's chunks the first lane has, if the second has the rest.
@@ -57,6 +54,8 @@ class ModelRunner:
 
     def profile(self) -> None:
         """Runs the largest step on a cache of one block, so that all other memory is taken."""
+        if not self.model.recordable:
+            return
         batch = self._lanes[0].batch
         self._attach(1, graphs=False)
         tokens, sequences = batch.capacity[Extent.TOKENS], batch.capacity[Extent.SAMPLES]
@@ -76,14 +75,15 @@ class ModelRunner:
         decoding = next((i for i, c in enumerate(step) if c.size > 1 or not c.samples), len(step))
         self._split_at = decoding if len(self._lanes) > 1 and decoding < len(step) else 0
         parts = [step[:decoding], step[decoding:]] if self._split_at else [step]
-        with self._classified_errors():
+        with classified_errors(self._kernels):
+            self.model.stage(step)
             adapters = self._slots.assign(step) if self._slots else {}
         for lane, chunks in zip(self._lanes, parts, strict=False):
             fill_batch(lane.batch, chunks, awaited, adapters)
 
     def forward(self) -> None:
         main, side = self._lanes[0], self._lanes[-1]
-        with self._classified_errors():
+        with classified_errors(self._kernels):
             if self._split_at:
                 self._kernels.side_by_side(main.run, side.run)
                 logits = main.logits.data[self._split_at : len(self._drawing)]
@@ -100,11 +100,11 @@ class ModelRunner:
         draws = Draws()
         for sampler in samplers:
             sampler.request_draw(draws)
-        with self._classified_errors():
-            wait = self._kernels.sample(self._lanes[0].logits, draws)
+        with classified_errors(self._kernels):
+            wait = self._kernels.sample(self.logits, draws)
 
         def collect() -> list[Pick]:
-            with self._classified_errors():
+            with classified_errors(self._kernels):
                 drawn = wait()
             rows = enumerate(zip(samplers, drawn["token"].tolist(), strict=True))
             return [
@@ -114,7 +114,7 @@ class ModelRunner:
         return collect
 
     def progress(self) -> int:
-        return self._kernels.progress()
+        return self.model.progress()
 
     def _attach(self, blocks: int, graphs: bool) -> KvMemory:
         memory = KvMemory(self.model, blocks, self._lanes[0].batch.block_size)
@@ -122,16 +122,3 @@ class ModelRunner:
             # The prefill lane never has a step that only decodes, so it has no use for graphs.
             lane.record(memory.layers, graphs and lane is self._lanes[0])
         return memory
-
-    @contextmanager
-    def _classified_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise StepTooLargeError from error
-            try:
-                self._kernels.check_device()
-            except RuntimeError as lost:
-                raise DeviceLostError(f"the device failed: {str(lost).splitlines()[0]}") from lost
-            raise

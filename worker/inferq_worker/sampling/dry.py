@@ -51,9 +51,13 @@ class DontRepeat(Processor):
         tokens = np.frombuffer(self._tokens, np.int32)
         if (first := len(tokens) - MAX_MATCH) > self._matched:
             self._ends = self._lengths = self._ends[:0]
-        for at in range(max(first, self._matched), len(tokens)):
-            broken = self._breaks(self._tokens[at], at)
-            ends = np.flatnonzero(tokens[: 0 if broken else at] == tokens[at])
+        first = max(first, self._matched)
+        for at in reversed(range(first, len(tokens))):
+            if self._breaks(self._tokens[at], at):
+                first, self._ends, self._lengths = at + 1, self._ends[:0], self._lengths[:0]
+                break
+        for at in range(first, len(tokens)):
+            ends = np.flatnonzero(tokens[:at] == tokens[at])
             lengths = np.ones(len(ends), np.intp)
             if len(ends):
                 extended = tokens[self._ends + 1] == tokens[at]
@@ -68,10 +72,8 @@ class DontRepeat(Processor):
         assert self._vocabulary
         text_of = self._vocabulary.text_of
         text = text_of(token)
-        for string in self._strings:
-            if string[-1] in text:
-                reach = len(string) - 1
-                before = "".join(map(text_of, self._tokens[max(0, at - reach) : at]))
-                if string in before[max(0, len(before) - reach) :] + text:
-                    return True
-        return False
+        if not (ending := [string for string in self._strings if string[-1] in text]):
+            return False
+        reach = max(map(len, ending)) - 1
+        before = "".join(map(text_of, self._tokens[max(0, at - reach) : at]))
+        return any(s in before[max(0, len(before) - len(s) + 1) :] + text for s in ending)

@@ -12,6 +12,9 @@ from inferq_worker.job import Grammar, RefusalError
 # The library's own limits count work and not time, so every worker decides alike.
 LIMITS = LLParserLimits(verbose_errors=False)
 _CACHED = 128
+# llguidance knows this way to write T5's kind of decoder.
+_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+_SENTENCEPIECE = {"type": "Sequence", "decoders": [_SPACE, {"type": "ByteFallback"}]}
 _END = "<|end of grammar|>"
 
 
@@ -23,6 +26,8 @@ class Grammars:
         end, described = tokenizer.get_vocab_size(), msgspec.json.decode(tokenizer.to_str())
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         described["added_tokens"].append({"id": end, "content": _END, "special": True, **flags})
+        if (described["decoder"] or {}).get("type") == "Metaspace":
+            described["decoder"] = _SENTENCEPIECE
         source = msgspec.json.encode(described).decode()
         self._tokenizer: LLTokenizer | None = None
         self._obstacle = ""

@@ -17,6 +17,7 @@ from inferq_worker.sampling.frequency import Frequency
 from inferq_worker.sampling.grammar import GrammarMask
 from inferq_worker.sampling.loops import Loops
 from inferq_worker.sampling.lz import Lz
+from inferq_worker.sampling.ngrams import NoRepeat
 from inferq_worker.sampling.noise import noise_key
 from inferq_worker.sampling.processor import Place, Processor
 from inferq_worker.sampling.repetition import Repetition
@@ -95,6 +96,8 @@ def _processors(
         yield Lz(prompt, options.lz_penalty)
     if options.dry:
         yield DontRepeat(prompt, options.dry, vocabulary)
+    if options.no_repeat_ngram:
+        yield NoRepeat(prompt, options.no_repeat_ngram)
     if options.logit_bias:
         yield Bias(options.logit_bias)
     if options.min_tokens:

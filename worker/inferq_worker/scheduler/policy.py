@@ -12,6 +12,8 @@ OVERFLOW = 2
 # Under `deadline`, a prompt that was passed over this many steps in a row gets this many tokens.
 _MAX_SKIPS = 8
 _LEAST_CHUNK = 16
+# An encoder batch of several requests holds at most this many steps' worth of tokens.
+_ENCODER_STEPS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +95,35 @@ def deadline(demand: Demand) -> Shares:
             shares.append((sequence, size))
             work -= size * cost
     return shares
+
+
+def whole_texts(demand: Demand) -> Shares:
+    """For a model that keeps nothing between steps. A text over the budget runs alone."""
+    shares: Shares = []
+    budget = demand.limits.max_batch_tokens
+    for sequence in demand.decoding + demand.prefilling:
+        if shares and sequence.gap > budget:
+            break
+        shares.append((sequence, sequence.gap))
+        budget -= sequence.gap
+    return shares
+
+
+def afford_encoders(demand: Demand) -> Demand:
+    """Prompts that need an encoder start together, and its work comes out of the step's budget."""
+    limits, starting, cost = demand.limits, [], 0
+    for sequence in demand.prefilling:
+        tokens = sum(each.end - each.start for each in sequence.unencoded(sequence.computed))
+        if not (cost and tokens) or cost + tokens <= _ENCODER_STEPS * limits.max_batch_tokens:
+            starting.append(sequence)
+            cost += tokens
+    if not (cost and limits.chunked):
+        return demand
+    least = min(limits.max_batch_tokens, len(demand.decoding) + len(starting))
+    limits = replace(limits, max_batch_tokens=max(least, limits.max_batch_tokens - cost))
+    even = max(1, (limits.max_batch_tokens - len(demand.decoding)) // len(starting))
+    limits = replace(limits, max_prefill_tokens=min(limits.max_prefill_tokens, even))
+    return demand._replace(prefilling=starting, limits=limits)
 
 
 POLICIES: dict[str, Policy] = {

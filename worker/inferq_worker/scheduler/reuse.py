@@ -102,7 +102,9 @@ class PrefixCache:
         for index in range(len(keys), count):
             previous = keys[-1] if keys else self._root(sequence)
             tokens = sequence.tokens[index * size : (index + 1) * size]
-            keys.append(hashlib.sha256(previous + tokens.tobytes()).digest())
+            media = (m.digest for m in sequence.origin.media if m.start // size == index)
+            content = tokens.tobytes() + "".join(media).encode()
+            keys.append(hashlib.sha256(previous + content).digest())
         return keys
 
     def _root(self, sequence: Sequence) -> bytes:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.fairness import Fairness
 from inferq_worker.scheduler.pace import Pace
-from inferq_worker.scheduler.policy import Demand, Limits, Policy, balanced
+from inferq_worker.scheduler.policy import Demand, Limits, Policy, afford_encoders, balanced
 from inferq_worker.scheduler.residence import Residence, Swap
 from inferq_worker.scheduler.reuse import PrefixCache
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
@@ -118,7 +118,8 @@ class Scheduler:
         decoding.sort(key=lambda sequence: sequence.origin.adapter_version)
         limits = self._shrunk if self._step_number <= self._shrunk_until else self.limits
         leaders = self.cache.leaders(prefilling)
-        return Demand(decoding, leaders, rank, limits, self.pace, self._step_number)
+        demand = Demand(decoding, leaders, rank, limits, self.pace, self._step_number)
+        return afford_encoders(demand)
 
     def _in_turn(self) -> Iterable[Sequence]:
         running, places = self.residence.running, self.limits.max_batch_size

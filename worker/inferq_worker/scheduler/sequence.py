@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from inferq.protocol import NORMAL_CLASS
-from inferq_worker.job import Adapter
+from inferq_worker.job import Adapter, Medium, Reading, Text
 
 CacheSource = Literal["none", "live", "snapshot"]
 
@@ -20,6 +20,9 @@ class Origin:
     in_session: bool = False
     choices: int = 1
     adapter: Adapter | None = None
+    media: tuple[Medium, ...] = ()
+    # For an embedder or a reranker, whose texts each have an origin of their own.
+    text: tuple[Reading, Text] | None = None
 
     @property
     def adapter_version(self) -> str:
@@ -33,6 +36,7 @@ class Sequence:
     """Tokens known and tokens computed. Prefill, decoding and recomputing all close that gap."""
 
     __slots__ = (
+        "__weakref__",
         "arrival",
         "awaited",
         "blocks",
@@ -97,6 +101,10 @@ class Sequence:
         """Whether it came from another worker. Only until it is admitted."""
         return self.output_length > 0 and not self.preemptions
 
+    def unencoded(self, start: int) -> list[Medium]:
+        """What an encoder must read before the sequence can go on from that position."""
+        return [each for each in self.origin.media if each.rows is None and each.end > start]
+
     def receive(self, token: int) -> None:
         self.tokens.append(token)
         self.awaited -= 1
@@ -114,3 +122,7 @@ class Chunk(NamedTuple):
 
 
 Step = list[Chunk]
+
+
+def unencoded(step: Step) -> list[Medium]:
+    return list({each: None for chunk in step for each in chunk.sequence.unencoded(chunk.start)})

@@ -1,7 +1,6 @@
 """The path of a request, wired together: inbox, admission, engine, outbox."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from inferq.protocol import WorkerStatus
@@ -9,7 +8,6 @@ from inferq_worker.adapters.control import OPS as ADAPTER_OPS
 from inferq_worker.adapters.control import AdapterControl
 from inferq_worker.adapters.keeper import Keeper
 from inferq_worker.adapters.library import Library
-from inferq_worker.adapters.sources import AdapterError
 from inferq_worker.adapters.store import AdapterStore
 from inferq_worker.broker.admission import Admission
 from inferq_worker.broker.control import ControlReader
@@ -19,7 +17,6 @@ from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Outbox
 from inferq_worker.engine import Engine
-from inferq_worker.intake.preparer import TASKS
 from inferq_worker.intake.process import IntakeProcess
 from inferq_worker.job import Emission, Job
 from inferq_worker.loaded import LoadedModel
@@ -56,16 +53,16 @@ class Pipeline:
             Admission(link, self.ledger, self.outbox, ability, intake.prepare, self._equip)
             for intake in intakes
         )
-        gauge = Gauge(model.scheduler, lambda: accepting() and self.watchdog.responsive())
+        gauge = Gauge(
+            model.scheduler,
+            lambda: accepting() and self.watchdog.responsive() and self.adapters.converged,
+        )
         self.inbox = Inbox(link, self.ledger, options.lease, ability, gauge, self._deliver)
 
     def start(self, threads: VitalThreads, control: ControlReader) -> None:
         threads.start("engine", self.engine.run)
         self.adapters.sync()
-        # Messages that came while the queue had no worker are not in the wanted state yet.
-        for message, entry in control.earlier(self.adapters.wanted.entry, ADAPTER_OPS):
-            with suppress(AdapterError):
-                self.adapter_control.handle(message, entry)
+        self.adapter_control.catch_up(control.earlier(self.adapters.wanted.entry, ADAPTER_OPS))
         control.tend = self.adapters.tend
         self.outbox_thread = threads.start("outbox", self.outbox.run)
         threads.start("small requests", self._small.run)
@@ -83,7 +80,12 @@ class Pipeline:
             exact=model.exact,
             kernels=model.kernels,
             classes=self._streams,
-            capabilities=list(TASKS),
+            runtime=model.runtime,
+            capabilities=[
+                *model.profile.tasks,
+                *(["images"] if model.profile.image_token is not None else []),
+                *(["adapters"] if model.pack_adapter else []),
+            ],
             adapters=self.adapters.names(),
             active_adapter=self.adapters.serving.active,
             limits={

@@ -183,6 +183,8 @@ class Worker:
             return "stalled"
         if self._leave_at is not None:
             return "draining"
+        if not self._pipeline.adapters.converged:
+            return "loading"
         return "paused" if self._paused else "ready"
 
     def _status(self) -> WorkerStatus:

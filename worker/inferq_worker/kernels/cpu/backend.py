@@ -1,6 +1,9 @@
 """The kernel interface on the C library: each call becomes an op, run at once or recorded."""
 
+from array import array
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -11,6 +14,7 @@ from inferq_worker.kernels.batch import Batch, Extent, Rows
 from inferq_worker.kernels.cpu.arena import Arena
 from inferq_worker.kernels.cpu.library import Executor, Kind, Op
 from inferq_worker.kernels.interface import (
+    MAX_HEAD_DIM,
     Attention,
     Kernels,
     LayerCache,
@@ -37,6 +41,7 @@ class CpuKernels(Kernels):
         self._arena = Arena()
         self._recording: list[Op] | None = None
         self._low = torch.empty(0, _PITCH)
+        self._row_count = torch.zeros(1, dtype=torch.int32)
 
     @property
     def family(self) -> str:
@@ -133,10 +138,51 @@ class CpuKernels(Kernels):
             block_size=batch.block_size,
             max_context=batch.max_context,
             window=attention.window,
-            scale=attention.head_dim**-0.5,
+            scale=attention.factor,
+            eps=attention.softcap,
+            norm=attention.sinks,
+            bias=attention.bias,
+            n=0 if attention.bias is None else attention.bias.shape[1],
             **_heads(batch, attention, cache),
             **_into(out),
         )
+
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear` at once, for fp32 rows of any shape."""
+        out = x.new_empty(*x.shape[:-1], matrix.outputs, dtype=torch.float32)
+        if x.shape[-1] != matrix.inputs:
+            raise ValueError(f"rows of {x.shape[-1]} for a matrix of {matrix.inputs}")
+        self._row_count.numpy()[0] = x.numel() // matrix.inputs
+        operands = {"x": x.float().contiguous(), "weight": matrix.data, "bias": matrix.bias}
+        self._issue(Kind.LINEAR, rows=self._row_count, out=out, **operands, **_shape(matrix))
+        return out
+
+    def attend_texts(
+        self, qkv: list[Tensor], lengths: list[int], scale: float, causal: bool = False
+    ) -> Tensor:
+        """Through a cache of its own. A query at a text's last position sees all of it."""
+        (rows, heads, dim), kv_heads = qkv[0].shape, qkv[1].shape[1]
+        if dim % 2 or dim > MAX_HEAD_DIM:
+            return super().attend_texts(qkv, lengths, scale, causal)
+        batch, blocks = self._batch_of_texts(tuple(lengths), causal)
+        layer = Attention(heads, kv_heads, dim, scale=scale)
+        cache = LayerCache(*torch.empty(2, blocks * _SPAN, self.cache_width(kv_heads, dim)))
+        joined = Rows(torch.cat(qkv, 1).float().flatten(1), batch, Extent.TOKENS)
+        out = Rows(torch.empty(rows, heads * dim), batch, Extent.TOKENS)
+        self.rope(joined, layer, cache)
+        self.attend(joined, layer, cache, out)
+        return out.data.view(rows, heads, dim)
+
+    @staticmethod
+    @lru_cache(2)
+    def _batch_of_texts(lengths: tuple[int, ...], causal: bool) -> tuple[Batch, int]:
+        ends = list(accumulate((-(-length // _SPAN) for length in lengths), initial=0))
+        batch = Batch(sum(lengths), len(lengths), max(lengths), _SPAN)
+        tables = (array("i", range(*pair)) for pair in pairwise(ends))
+        batch.lay_out(zip(tables, map(range, lengths), strict=True))
+        if not causal:
+            batch.positions.host[:] = np.repeat(np.array(lengths) - 1, lengths)
+        return batch, ends[-1]
 
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
         drawn = np.zeros(len(draws), DRAWN)

@@ -17,6 +17,7 @@ from inferq_worker.kernels.cuda.sizes import cdiv, next_power_of_2
 from inferq_worker.kernels.cuda.transfers import PinnedRing
 from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
 from inferq_worker.kernels.lora import MAX_RANK
+from inferq_worker.kernels.reference import ReferenceKernels
 from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
 from inferq_worker.telemetry.spans import Span
 
@@ -68,6 +69,10 @@ class TritonKernels(Kernels):
         if graphs:
             graphed.capture()
         return graphed
+
+    def upload(self, batch: Batch) -> None:
+        self._cuda.activate()
+        super().upload(batch)
 
     def side_by_side(self, main: Callable[[], None], side: Callable[[], None]) -> None:
         self._cuda.activate()
@@ -121,6 +126,10 @@ class TritonKernels(Kernels):
         )
 
     def attend(self, qkv: Rows, attention: Attention, cache: LayerCache, out: Rows) -> None:
+        if attention.softcap or attention.sinks is not None or attention.bias is not None:
+            # The Triton kernel has none of these, and the reference reads the same layout.
+            ReferenceKernels(self.device).attend(qkv, attention, cache, out)
+            return
         batch, group = qkv.batch, attention.heads // attention.kv_heads
         max_segments = cdiv(batch.max_context, paged.SEGMENT)
         dim_block = max(16, next_power_of_2(attention.head_dim))
@@ -151,7 +160,7 @@ class TritonKernels(Kernels):
                 batch.counts.device[Extent.SEQUENCES :],
             ),
             lanes=lanes,
-            scale=attention.head_dim**-0.5 * math.log2(math.e),
+            scale=attention.factor * math.log2(math.e),
             kv_heads=attention.kv_heads,
             block_size=batch.block_size,
             sequence_block=next_power_of_2(batch.capacity[Extent.SAMPLES]),

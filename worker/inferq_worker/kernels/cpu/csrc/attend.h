@@ -1,6 +1,7 @@
 /* Causal attention over the paged cache, from the queries in `x` (laid out as for rope) to
  * `out`. Sequence s has the rows from starts[s] up to starts[s + 1] and the blocks listed from
- * tables[table_starts[s]]. A unit is one KV head of a few rows.
+ * tables[table_starts[s]]. A unit is one KV head of a few rows. `eps` is a soft cap on the
+ * scores, `bias` [heads, n] is added to them by distance, and `norm` has each head's sink.
  *
  * A query's scores are all computed before its softmax, and a key that it may not see gets a
  * weight of exactly 0. So the queries that share its tile leave no trace in its result. */
@@ -14,7 +15,7 @@ enum { PAGE_SCORES = ATTEND_ROWS * SPAN, NEAR_PAGES = 64 /* this many stay in L2
 typedef struct {
     const int32_t *table;
     int head, rows;
-    int position[ATTEND_ROWS];
+    int position[ATTEND_ROWS], query_head[ATTEND_ROWS];
     float *out[ATTEND_ROWS];
     float queries[ATTEND_ROWS * IQ_MAX_HEAD_DIM];
 } query_tile;
@@ -57,10 +58,22 @@ INLINE void clear_sums(int rows, vec sums[][SPAN_VECS]) {
         UNROLL for (int v = 0; v < SPAN_VECS; v++) sums[r][v] = splat(0);
 }
 
+static void reshape_scores(const iq_op *op, float *scores, int pages, int head, int newest) {
+    for (int page = 0; page < pages; page++) {
+        float *at = scores + page * PAGE_SCORES;
+        for (int v = 0; op->eps && v < SPAN_VECS; v++) {
+            vec tanh = 1 - 2 / (1 + exponential(load(at + v * LANES) * (2 / op->eps)));
+            store(at + v * LANES, tanh * op->eps);
+        }
+        for (int key = 0; op->bias && key < least(SPAN, newest - page * SPAN + 1); key++)
+            at[key] += op->bias[(size_t)head * op->n + newest - page * SPAN - key];
+    }
+}
+
 /* Turns one query's scores into weights, in place, and returns their sum. The query sees the
  * keys from `oldest` to `newest`, counted from the start of the first page. */
-static float soften(float *scores, int pages, int oldest, int newest) {
-    vec peaks = splat(-INFINITY);
+static float soften(float *scores, int pages, int oldest, int newest, float sink) {
+    vec peaks = splat(sink);
     for (int page = 0; page < pages; page++)
         UNROLL for (int v = 0; v < SPAN_VECS; v++) {
             float *at = scores + page * PAGE_SCORES + v * LANES;
@@ -79,7 +92,7 @@ static float soften(float *scores, int pages, int oldest, int newest) {
             store(at, weights);
             totals[v] += weights;
         }
-    return span_total(totals);
+    return span_total(totals) + (sink > -INFINITY ? exponential(splat(sink - peak))[0] : 0);
 }
 
 INLINE void attend_tile(int rows, int dtype, const iq_op *op, const query_tile *tile, void *memory) {
@@ -107,9 +120,12 @@ INLINE void attend_tile(int rows, int dtype, const iq_op *op, const query_tile *
             UNROLL for (int v = 0; v < SPAN_VECS; v++)
                 store(scores + page * PAGE_SCORES + r * SPAN + v * LANES, sums[r][v]);
     }
-    for (int r = 0; r < rows; r++)
-        totals[r] = soften(scores + r * SPAN, pages, oldest_visible(op, tile->position[r]) - base,
-                           tile->position[r] - base);
+    for (int r = 0; r < rows; r++) {
+        int head = tile->query_head[r], own = tile->position[r] - base;
+        if (op->eps || op->bias) reshape_scores(op, scores + r * SPAN, pages, head, own);
+        totals[r] = soften(scores + r * SPAN, pages, oldest_visible(op, tile->position[r]) - base, own,
+                           op->norm ? op->norm[head] : -INFINITY);
+    }
     for (int dim = 0; dim < op->head_dim; dim += SPAN) {
         const size_t slice_bytes = SPAN * SPAN * item_bytes(dtype);
         const char *slice = values + dim / SPAN * slice_bytes;
@@ -167,6 +183,7 @@ static void attend_run(const iq_op *op, int64_t first, int64_t last, iq_scratch 
                 float *query = tile.queries + tile.rows * IQ_MAX_HEAD_DIM;
                 for (int i = 0; i < dim; i++) query[i] = queries[head * dim + i] * op->scale;
                 tile.position[tile.rows] = op->positions[row];
+                tile.query_head[tile.rows] = head;
                 tile.out[tile.rows] = (float *)op->out + (row * op->heads + head) * dim;
                 if (++tile.rows == ATTEND_ROWS) flush_tile(op, &tile, scratch->memory);
             }

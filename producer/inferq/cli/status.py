@@ -1,0 +1,51 @@
+"""`inferq status`."""
+
+from typing import Annotated
+
+import msgspec
+
+from inferq.cli.options import Command, QueueOptions, about
+from inferq.cli.terminal import printable
+from inferq.connection import Endpoint
+from inferq.keys import Keys
+from inferq.protocol import WorkerStatus
+from inferq.survey import classes_in_use, survey
+
+
+class StatusOptions(QueueOptions, kw_only=True):
+    json: Annotated[bool, about("Print one line of JSON, with each worker's whole status.")] = False
+
+
+def status(options: StatusOptions) -> None:
+    """Show a queue's backlog, and its workers with what they can do."""
+    keys = Keys(options.queue)
+    with Endpoint(options.redis).session() as redis:
+        found = survey(redis, keys, classes_in_use(redis, keys))
+    if options.json:
+        print(msgspec.json.encode(found).decode())
+        return
+    print(f"queue {found.queue}: {len(found.workers)} workers, {found.dead_letters} dead letters")
+    for name, backlog in found.classes.items():
+        oldest = f", the oldest for {backlog.oldest_s:.1f} s" if backlog.waiting else ""
+        print(printable(f"  {name}: {backlog.held} held, {backlog.waiting} waiting{oldest}"))
+    for name, worker in found.workers.items():
+        print(
+            printable("\n  ".join([f"{name}: {worker.state}, {worker.model}", *_details(worker)]))
+        )
+
+
+def _details(worker: WorkerStatus) -> list[str]:
+    if not worker.limits:
+        return []
+    load, limits, exact = worker.load, worker.limits, "exact" if worker.exact else "not exact"
+    adapters = ", ".join(f"{each.name}@{each.version}" for each in worker.adapters)
+    return [
+        f"serves {', '.join(worker.capabilities)}, up to {limits['max_model_len']} tokens",
+        f"{worker.runtime} path, {worker.kernels} kernels, {exact}",
+        f"fingerprint {worker.fingerprint}",
+        f"{load['running']} running, {load['waiting']} waiting, {worker.totals['requests']} done",
+        *([f"adapters {adapters}"] if adapters else []),
+    ]
+
+
+COMMAND = Command("status", StatusOptions, status)

@@ -1,0 +1,108 @@
+"""Which kind of model a checkpoint is, and the fastest way to run it rightly."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import structlog
+import transformers
+
+from inferq_worker.kernels.cpu.backend import CpuKernels
+from inferq_worker.kernels.interface import Kernels
+from inferq_worker.models.architecture import native_architecture
+from inferq_worker.models.config import VISION_TOWERS
+from inferq_worker.models.decoder import Decoder
+from inferq_worker.models.files import ModelError, ModelFiles
+from inferq_worker.models.interface import Model
+from inferq_worker.models.weights import Checkpoint
+from inferq_worker.runner.errors import is_out_of_memory
+
+log = structlog.get_logger()
+
+Task = Literal["generate", "embed", "rerank"]
+
+
+def task_of(files: ModelFiles, config: Any) -> Task:
+    name = (config.architectures or [""])[0]
+    if name.endswith("ForSequenceClassification"):
+        if config.num_labels != 1:
+            raise ModelError(f"{files.name} has {config.num_labels} labels, and a reranker has one")
+        return "rerank"
+    if files.modules():
+        return "embed"
+    if not name or name.endswith(
+        ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+    ):
+        return "generate"
+    if name.endswith(("Model", "ForMaskedLM")) and not config.is_encoder_decoder:
+        return "embed"
+    raise ModelError(f"{files.name} is a {name}, which neither generates, embeds nor reranks")
+
+
+def open_generator(
+    files: ModelFiles, config: Any, kernels: Kernels, context: int, slots: int
+) -> Model:
+    if shape := native_architecture(config):
+        return Decoder(shape, Checkpoint(files), kernels, context, slots)
+    try:
+        return _host(files, config, kernels, context, swap=True)
+    except _SwapError:
+        return _host(files, config, kernels, context, swap=False)
+
+
+class _SwapError(Exception):
+    """A module computes with a linear layer's weight itself."""
+
+
+def _host(files: ModelFiles, config: Any, kernels: Kernels, context: int, swap: bool) -> Model:
+    # These import transformers' modelling code, which takes seconds that a native model is spared.
+    from inferq_worker.models.hosted.decoder import HostedDecoder
+    from inferq_worker.models.hosted.encoder_decoder import EncoderDecoder
+    from inferq_worker.models.hosted.modules import Hosted, summary
+    from inferq_worker.models.hosted.sequential import SequentialDecoder
+    from inferq_worker.models.hosted.vision import VisionDecoder
+    from inferq_worker.runner import probe
+
+    hosted = Hosted(_auto_class(config), files, kernels, swap)
+    try:
+        expected = probe.expected_logits(hosted)
+    except Exception as error:
+        if swap and isinstance(kernels, CpuKernels):
+            raise _SwapError from None
+        raise ModelError(f"{files.name} does not run on text: {summary(error)}") from None
+    sizes, causes = (context, expected[0].shape[1]), []
+    batched = VisionDecoder if image_token_of(config) is not None else HostedDecoder
+    ways: list[Callable[[], Model]] = [
+        partial(batched, hosted, *sizes),
+        partial(SequentialDecoder, hosted, sizes[1]),
+    ]
+    if config.is_encoder_decoder:
+        ways = [partial(EncoderDecoder, hosted, *sizes)]
+    for way in ways:
+        try:
+            probe.check(model := way(), expected, config.is_encoder_decoder)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            causes.append(summary(error))
+            continue
+        if causes:
+            log.warning("SLOW PATH: this model runs one sequence at a time", cause=causes[0])
+        return model
+    raise ModelError(f"{files.name} cannot be served: {'; one at a time, '.join(causes)}")
+
+
+def image_token_of(config: Any) -> int | None:
+    """`None` for a model whose images we cannot take. It may still serve text."""
+    return config.image_token_id if config.model_type in VISION_TOWERS else None
+
+
+def _auto_class(config: Any) -> Any:
+    if (
+        hasattr(config, "vision_config")
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM

@@ -1,0 +1,93 @@
+"""From an embedder's or a reranker's files to a model that is ready to serve."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from inferq.errors import InferqError
+from inferq_worker.devices import Device
+from inferq_worker.intake.profile import Profile, ReadingProfile
+from inferq_worker.job import Reading, Text
+from inferq_worker.loaded import LoadedModel
+from inferq_worker.models.config import longest_context
+from inferq_worker.models.embedder_files import read_recipe
+from inferq_worker.models.files import ModelError, ModelFiles
+from inferq_worker.models.hosted.modules import Hosted, summary
+from inferq_worker.models.hosted.reader import Reader, read_dense
+from inferq_worker.runner.reading import ReadingRunner
+from inferq_worker.scheduler.blocks import BlockPool
+from inferq_worker.scheduler.fairness import Fairness
+from inferq_worker.scheduler.policy import whole_texts
+from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.settings import ModelOptions, given_model_options
+from inferq_worker.sizing import context_length
+from inferq_worker.vocabulary import Vocabulary
+
+# The rest are about generating.
+_OPTIONS = {"model", "revision", "task", "device", "kernels", "threads", "max_model_len"}
+_OPTIONS |= {"max_batch_size", "max_batch_tokens", "gpu_memory_fraction", "gpu_lease_dir"}
+_TEXTS_AT_ONCE = 256
+
+
+def load_reader(
+    files: ModelFiles, config: Any, tokenizer: Any, task: str, device: Device, options: ModelOptions
+) -> LoadedModel:
+    for name in given_model_options(options).keys() - _OPTIONS:
+        raise InferqError(f"--{name.replace('_', '-')} is for a model that generates")
+    recipe, scores = read_recipe(files), task == "rerank"
+    reader = _open(files, device, longest_context(config), scores)
+    longest = longest_context(config) - reader.first_position
+    usual = min(recipe.max_length or tokenizer.model_max_length, longest)
+    context = context_length(options, longest) if options.max_model_len else usual
+    layers = [read_dense(files, path) for path in recipe.dense]
+    runner = ReadingRunner(reader, [torch.sigmoid] if scores and recipe.sigmoid else layers)
+    pooling = None if scores else recipe.pooling or ("last" if reader.causal else "mean")
+    sample = runner.finish(Reading([], pooling), Text([0]), reader.read([Text([0])])[0])
+    limits = replace(
+        device.default_limits,
+        max_batch_size=options.max_batch_size or _TEXTS_AT_ONCE,
+        max_batch_tokens=options.max_batch_tokens or 4 * device.default_limits.max_batch_tokens,
+        max_prefill_tokens=context,
+    )
+    # Nothing is kept between steps, so the blocks are only for show: one for each text.
+    pool = BlockPool(2 * limits.max_batch_size + 1, context + 1)
+    return LoadedModel(
+        runner=runner,
+        scheduler=Scheduler(
+            limits, pool, policy=whole_texts, fairness=Fairness(options.class_weights())
+        ),
+        vocabulary=Vocabulary(tokenizer.backend_tokenizer),
+        profile=Profile(
+            model=files.name,
+            vocab_size=config.get_text_config().vocab_size,
+            context=context,
+            eos_token_ids=[],
+            tasks=(task,),
+            reading=ReadingProfile(
+                pooling=pooling,
+                width=len(sample),
+                pools_prompt=recipe.pools_prompt,
+                prompts=recipe.prompts,
+                default_prompt=recipe.default_prompt,
+                lower_case=recipe.lower_case,
+                as_chat=recipe.as_chat,
+            ),
+        ),
+        fingerprint=files.fingerprint(),
+        kernels=device.kernels.name,
+        exact=False,
+        runtime=reader.runtime,
+    )
+
+
+def _open(files: ModelFiles, device: Device, context: int, scores: bool) -> Reader:
+    auto = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModel
+    for swap in (True, False):
+        hosted = Hosted(auto, files, device.kernels, swap)
+        try:
+            return Reader(hosted, context, scores)
+        except Exception as error:
+            cause = summary(error)
+    raise ModelError(f"{files.name} does not run on text: {cause}")

@@ -1,0 +1,1 @@
+"""Models that run as transformers' own modules, with our attention and linear kernels in them."""
