@@ -61,7 +61,7 @@ def inferq(model: Any, options: ModelOptions) -> Run:
     shape, device = Architecture(model.config), open_device(options)
     context = options.max_model_len or model.config.max_position_embeddings
     decoder = Decoder(shape, SameWeights(model), device.kernels, context)
-    runner, resources = build_runner(decoder, context, device, options)
+    runner, resources, _ = build_runner(decoder, context, device, options)
     scheduler = build_scheduler(options, resources, "")
     words = Tokenizer(WordLevel({f"w{token}": token for token in range(shape.vocab_size)}, "w0"))
     profile = Profile(model="", vocab_size=shape.vocab_size, context=context, eos_token_ids=[])

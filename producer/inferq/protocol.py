@@ -108,6 +108,7 @@ class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=Tr
     session: Annotated[str, Meta(max_length=1024)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     adapter: str | None = None
+    speculate: bool | None = None
 
 
 class TopLogprob(Struct, gc=False, omit_defaults=True):
@@ -142,6 +143,8 @@ class Metrics(Struct, kw_only=True):
     cache_mode: str = "disabled"
     cache_source: str = "none"
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     attempts: int = 1
 
 
@@ -258,6 +261,8 @@ class WorkerStatus(Struct, kw_only=True):
     exact: bool = False
     kernels: str | None = None
     runtime: str | None = None
+    quantize: str | None = None
+    speculate: str = "off"
     classes: list[str] = []
     capabilities: list[str] = []
     adapters: list[AdapterName] = []

@@ -122,7 +122,9 @@ def test_a_replayed_request_goes_on_with_the_same_events(cut, seed):
     rig.finish()
     *events, done = rig.events[whole]
     cut = min(cut, len(done.token_ids) - 1)
-    resumed = rig.submit([10, 11], 40, [(0, Pick(p.token_id, p)) for p in done.logprobs[:cut]], **options)
+    resumed = rig.submit(
+        [10, 11], 40, [(0, Pick(p.token_id, p)) for p in done.logprobs[:cut]], **options
+    )
     rig.finish()
     *rest, resumed_done = rig.events[resumed]
     assert rest == events[1 + cut :]

@@ -1,13 +1,19 @@
 """Whatever the traffic and the settings: budgets hold, requests end right, and blocks return."""
 
 from collections import Counter
+from functools import reduce
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferq.protocol import Token
+from inferq_worker.sampling.draws import Draws
+from inferq_worker.scheduler.gate import OpenGate
 from inferq_worker.scheduler.policy import POLICIES
+from inferq_worker.scheduler.speculation import Drafting
 from support.rig import Rig
+from support.scripted import draw as draw_token
+from support.scripted import mix
 
 requests = st.fixed_dictionaries(
     {
@@ -22,8 +28,21 @@ requests = st.fixed_dictionaries(
         "request_class": st.sampled_from(["high", "normal", "low"]),
         "cache_salt": st.sampled_from(["", "", "salt"]),
         "in_session": st.booleans(),
+        "speculate": st.sampled_from([True, True, False]),
     }
 )
+
+
+def often_right(sequence):
+    """Up to five drafts, of which the last is wrong at every third position."""
+    draws = Draws()
+    sequence.draw_ahead(draws, 0, 0)
+    key, state = int(draws.table()["key_low"][0]) | int(draws.table()["key_high"][0]) << 32, 0
+    state, drafts = reduce(mix, sequence.tokens, state), []
+    for _ in range(len(sequence.tokens) % 6):
+        drafts.append(draw_token(state, key))
+        state = mix(state, drafts[-1])
+    return [*drafts[:-1], 9] if len(sequence.tokens) % 3 == 0 else drafts
 
 
 @st.composite
@@ -46,6 +65,8 @@ def rigs(draw):
     if options["policy"] not in ("latency_first", "deadline") and draw(st.integers(0, 4)) == 4:
         options |= {"chunked_prefill": False, "adaptive_chunks": False}
         limits = limits[0], None, None
+    if drafts := draw(st.integers(0, 5)):
+        options["speculation"] = Drafting(often_right, OpenGate(), 2 * drafts)
     return Rig(limits, draw(st.integers(10, 24)), draw(st.booleans()), **options)
 
 
@@ -87,4 +108,5 @@ def test_any_traffic(rig, traffic):
     assert sum(done.usage.completion_tokens for done in results) == emitted
     assert snapshot.totals["requests"] == len(jobs)
     computed = sum(chunk.size for step in rig.runner.steps for chunk in step)
+    computed += sum(done.metrics.drafted_tokens for done in results)
     assert sum(lane.tokens_computed for lane in lanes) == computed

@@ -92,7 +92,9 @@ def main(capability, dtype, shape="{}"):
     device = CompilingDevice(int(capability))
     kernels = TritonKernels(device)
     architecture = Architecture(LlamaConfig(**LLAMA_8B | json.loads(shape)))
-    model = Decoder(architecture, MetaWeights(getattr(torch, dtype)), kernels, 8192, slots)
+    model = Decoder(
+        architecture, MetaWeights(getattr(torch, dtype)), kernels, 8192, slots, capability == "86"
+    )
     runner = ModelRunner(model, [kernels.batch(2048, 256, 8192, 16)])
     runner.profile()
     runner.allocate_cache(1 << 12)

@@ -16,6 +16,8 @@ LINEAR = pytest.mark.parametrize(
         (260, 33, 65, "gate"),
         (19, 70, 130, "lora gate norm"),
         (7, 37, 1024, "lora bias add"),
+        (5, 37, 90, "int8 gate norm lora"),
+        (3, 20, 1024, "int8 bias"),
     ],
 )
 
@@ -32,7 +34,7 @@ def test_linear_through_cublas(device, reference, dtype, close, features):
     close(ops.linear(CublasKernels(device), *case), ops.linear(reference, *case))
 
 
-@pytest.mark.parametrize("features", ["norm bias add", "gate"])
+@pytest.mark.parametrize("features", ["norm bias add", "gate int8"])
 def test_a_row_of_linear_is_the_same_in_any_batch(kernels, dtype, features):
     x, case = ops.values(0, 260, 2048, dtype=dtype), (40, dtype, features)
     whole = ops.linear(kernels, x, *case)

@@ -3,7 +3,12 @@
 import pytest
 import torch
 
+from inferq_worker.kernels.batch import Extent
+from inferq_worker.kernels.cpu import library
+from inferq_worker.kernels.cpu.backend import CpuKernels
+from inferq_worker.kernels.interface import Projection
 from support import ops
+from support.builds import RemoteExecutor, build
 from support.engines import record
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -120,3 +125,37 @@ def test_low_rank_updates_of_an_embedding(kernels, reference):
     torch.testing.assert_close(
         ops.embed_and_gather(kernels, *case), ops.embed_and_gather(reference, *case)
     )
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 32), (13, 71), (83, 800)])
+@pytest.mark.parametrize("features", ["", "gate norm bias add lora"])
+def test_int8(kernels, native, reference, rows, inputs, features):
+    case = (ops.values(0, rows, inputs), 37, torch.bfloat16, f"int8 {features}")
+    found = ops.linear(kernels, *case)
+    # The reference rounds the weights only.
+    torch.testing.assert_close(found, ops.linear(reference, *case), atol=0.08, rtol=0.03)
+    assert torch.equal(found, ops.linear(native, *case))
+    assert torch.equal(found[:1], ops.linear(kernels, case[0][:1], *case[1:]))
+
+
+def extreme_sums(kernels):
+    """Inputs that int8 holds exactly, and products as large as they get."""
+    signs = [ops.values(seed, 5, 64).sign() * 127 for seed in (0, 0)]
+    batch = ops.prompt_batch(kernels, [0] * 5)
+    x, out = (
+        ops.filled(kernels, batch, Extent.TOKENS, t, torch.float32)
+        for t in (signs[0], torch.zeros(5, 5))
+    )
+    kernels.linear(x, kernels.int8_matrix(Projection(signs[1])), out)
+    assert torch.equal(out.used, signs[0] @ signs[1].T)
+
+
+def test_int8_never_saturates(kernels):
+    extreme_sums(kernels)
+
+
+@pytest.mark.skipif("neon" in library.usable_instruction_sets(), reason="it needs the emulator")
+def test_int8_on_an_arm_processor_with_no_dot_product(tmp_path):
+    executor = RemoteExecutor("neon", build("qemu-neon-plain", tmp_path))
+    with executor.process:
+        extreme_sums(CpuKernels(executor))

@@ -1,4 +1,4 @@
-"""Any mix of features gives the same events beside others, parked, and taken over at any token."""
+"""Any mix of features gives the same events when crowded, parked, drafted or taken over."""
 
 import json
 import random
@@ -69,13 +69,14 @@ def comparable(events):
 
 @pytest.fixture(scope="module")
 def models(tiny_folder):
-    calm = load(tiny_folder, max_batch_size=1, cache_mode="disabled", threads=1)
-    return calm, load(tiny_folder, kv_cache_tokens=900, max_prefill_tokens=37, threads=1)
+    calm = load(tiny_folder, max_batch_size=1, cache_mode="disabled", threads=1, speculate="off")
+    tight = {"kv_cache_tokens": 900, "max_prefill_tokens": 37, "threads": 1}
+    return calm, lambda method: load(tiny_folder, speculate=method, speculation_gate=False, **tight)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_disturbed_run_equals_a_calm_one(tiny_folder, models, seed):
-    rng, (calm, squeezed) = random.Random(seed), models
+@pytest.mark.parametrize(("seed", "method"), [(0, "ngram"), (1, "self"), (2, "ngram")])
+def test_a_disturbed_run_equals_a_calm_one(tiny_folder, models, seed, method):
+    rng, calm, squeezed = random.Random(seed), models[0], models[1](method)
     preparer, records = Preparer(load_tokenizer(tiny_folder), calm.profile, RULES), []
     for number in range(60):
         request = {"prompt": "the dog" * rng.randint(1, 9), "max_tokens": 110, "seed": number}
@@ -98,6 +99,10 @@ def test_a_disturbed_run_equals_a_calm_one(tiny_folder, models, seed):
 
     crowded = run(squeezed, records)
     assert sum(events[-1].metrics.preemptions for events in crowded) > 5
+    metrics = [events[-1].metrics for events in crowded]
+    assert (
+        20 < sum(m.accepted_tokens for m in metrics) < sum(m.drafted_tokens for m in metrics) - 20
+    )
     assert list(map(comparable, crowded)) == list(map(comparable, expected))
 
     cuts = [rng.choice([1, *(e.seq for e in events[1:-2] if e.token_ids)]) for events in expected]

@@ -78,7 +78,7 @@ def longest_repeats(tokens, breakers):
 
 def edited(sampler, logits):
     draws = Draws()
-    sampler.request_draw(draws)
+    sampler.request_draw(draws, 0)
     words = torch.frombuffer(draws.edits.words, dtype=torch.int32)
     return edit_logits(logits, words[draws.table()["edits_start"][0] :], draws.edits.count)
 
@@ -141,7 +141,7 @@ def test_the_edits_equal_transformers():
 
 def test_a_plain_request_has_no_edits():
     draws = Draws()
-    Sampler(record([1], 9, top_p=0.9)).request_draw(draws)
+    Sampler(record([1], 9, top_p=0.9)).request_draw(draws, 0)
     assert draws.edits.count == 0
 
 

@@ -22,12 +22,14 @@ def build(name, folder):
     if name == "asan":
         source = f"{library.usable_instruction_sets()[0]}.c"
         flags += ["-g1", "-fsanitize=address"]
-    elif name == "qemu-neon":
+    elif name.startswith("qemu-neon"):
         source, compiler, emulator = "neon.c", "aarch64-linux-gnu-gcc", ["qemu-aarch64"]
-        flags = ["-O3", "-static"]
+        flags = ["-O2", "-static"]
+        # That processor has no dot product.
+        emulator += ["-cpu", "cortex-a53"] if name.endswith("plain") else []
     else:
         source = f"{name}.c"
-    need_programs(compiler, *emulator)
+    need_programs(compiler, *emulator[:1])
     program = folder / name
     files = [f'-DISA_SOURCE="{source}"', TESTS / "replay.c", SOURCES / "pool.c"]
     subprocess.run([compiler, *FLAGS, *flags, *files, "-o", program, "-lm"], check=True)

@@ -94,7 +94,7 @@ def linear(kernels, x, outputs, dtype, features=""):
         )
         for seed in ((10, 20) if "gate" in features else (10,))
     ]
-    matrix = kernels.matrix(*layers)
+    matrix = (kernels.int8_matrix if "int8" in features else kernels.matrix)(*layers)
     batch, activations = prompt_batch(kernels, [0] * rows), kernels.activation_dtype(dtype)
     matrix = adapted(kernels, matrix, batch, dtype) if "lora" in features else matrix
     source = filled(kernels, batch, Extent.TOKENS, x, activations)
@@ -167,7 +167,7 @@ def sample(kernels, logits, records, position=0):
         sampler = Sampler(record)
         for _ in range(position):
             sampler.observe(Pick(record.prompt_token_ids[0]))
-        sampler.request_draw(draws)
+        sampler.request_draw(draws, len(draws))
     fill_batch(batch, [Chunk(sequence, 0, 1, True) for sequence in sequences])
     return kernels.sample(filled(kernels, batch, Extent.SAMPLES, logits, torch.float32), draws)()
 

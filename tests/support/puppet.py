@@ -93,7 +93,7 @@ class Puppet:
         # Closing brackets come next, so that it finishes what a grammar has made it begin.
         for rank, token in reversed(list(enumerate(favourites + self._closers))):
             logits.data[0, token] = 20 - rank
-        sampler.request_draw(draws)
+        sampler.request_draw(draws, 0)
         return sampler.read(kernels.sample(logits, draws)()[0])
 
     @functools.cached_property

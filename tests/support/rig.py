@@ -12,11 +12,24 @@ from support.tiny import byte_level_tokenizer
 
 
 class Rig:
-    def __init__(self, limits=(4, 16, 8), blocks=64, overlaps=False, fingerprint="f", **options):
+    def __init__(
+        self,
+        limits=(4, 16, 8),
+        blocks=64,
+        overlaps=False,
+        fingerprint="f",
+        speculation=None,
+        **options,
+    ):
         names = ("max_batch_size", "max_batch_tokens", "max_prefill_tokens")
         options = {"cache_mode": "disabled", **dict(zip(names, limits, strict=True)), **options}
         settings = WorkerOptions(block_size=4, kv_cache_tokens=4 * blocks, **options)
-        script = {"fingerprint": fingerprint, "overlaps": overlaps, "thorough": True}
+        script = {
+            "fingerprint": fingerprint,
+            "overlaps": overlaps,
+            "thorough": True,
+            "speculation": speculation,
+        }
         model = scripted_model(byte_level_tokenizer(), settings, **script)
         self.runner, self.scheduler = model.runner, model.scheduler
         self.limits, self.pool = self.scheduler.limits, self.scheduler.pool

@@ -87,28 +87,30 @@ class ScriptedRunner:
             state = self._cache[self._slot(sequence, start - 1)] if start else 0
             if self._thorough:
                 self._check_cache(sequence, start)
-            for position in range(start, start + size):
-                known = position < len(sequence.tokens)
-                token = sequence.tokens[position] if known else self._drawn[sequence]
-                if token < FIRST_DRAWN:
-                    self._make_trouble(token)
+            states = []
+            for position in range(start, start + size + len(sequence.drafts)):
+                if (beyond := position - len(sequence.tokens)) < 0:
+                    self._make_trouble(token := sequence.tokens[position])
+                else:
+                    token = sequence.drafts[beyond] if sequence.drafts else self._drawn[sequence]
                 state = self._cache[self._slot(sequence, position)] = mix(state, token)
+                states.append(state)
             if samples:
-                self._states[sequence] = state
+                self._states[sequence] = states[size - 1 :]
 
     def sample(self, samplers):
         draws = Draws()
-        for sampler in samplers:
-            sampler.request_draw(draws)
+        for sampler in samplers.values():
+            sampler.request_draw(draws, 0)
         table = draws.table()
         keys = zip(table["key_low"].tolist(), table["key_high"].tolist(), strict=True)
         self._drawn = {
-            sequence: draw(state, low | high << 32)
-            for (sequence, state), (low, high) in zip(self._states.items(), keys, strict=True)
+            sequence: draw(self._states[sequence].pop(0), low | high << 32)
+            for sequence, (low, high) in zip(samplers, keys, strict=True)
         }
         results = [
             Pick(token, None if sampler.top_logprobs is None else Logprob(token, -token / 7, []))
-            for token, sampler in zip(self._drawn.values(), samplers, strict=True)
+            for token, sampler in zip(self._drawn.values(), samplers.values(), strict=True)
         ]
         return lambda: results
 
@@ -138,11 +140,15 @@ class ScriptedRunner:
             raise SystemExit
 
 
-def scripted_model(tokenizer, options, name="scripted", fingerprint="scripted", **script):
+def scripted_model(
+    tokenizer, options, name="scripted", fingerprint="scripted", speculation=None, **script
+):
     blocks = (options.kv_cache_tokens or 1 << 19) // options.block_size
     context = min(options.max_model_len or 1 << 17, blocks * options.block_size)
     runner = ScriptedRunner(blocks, options.block_size, **script)
-    resources = Resources(step_limits(options, CPU_LIMITS, context), blocks, runner, "script", 3000)
+    resources = Resources(
+        step_limits(options, CPU_LIMITS, context), blocks, runner, "script", 3000, speculation
+    )
     return LoadedModel(
         runner=runner,
         scheduler=build_scheduler(options, resources, fingerprint),

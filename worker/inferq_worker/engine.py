@@ -111,13 +111,13 @@ class Engine:
         # The step before is emitted while this one runs, and its tokens shape these draws.
         self._settle()
         try:
-            collect = runner.sample([branch.sampler for branch in drawing])
+            collect = self._sample(drawing)
         except Exception as error:
             return self._recover(step, error)
         telemetry.end_span(span, step)
         telemetry.lap("sample")
         self._in_flight = _InFlight(step, drawing, collect, launched_at)
-        if not runner.overlaps:
+        if not runner.overlaps or self.scheduler.speculation.active:
             self._settle()
         return None
 
@@ -125,18 +125,27 @@ class Engine:
         if not self._in_flight:
             return
         (step, drawing, collect, launched_at), self._in_flight = self._in_flight, None
-        drawn = collect()
+        accepted, tokens = self._accept(drawing, collect), self.roster.tokens
+        # Each draft that is accepted has the logits for one more draw.
+        while drawing := [b for b in drawing if b.sequence.redraws and self.roster.is_live(b)]:
+            self._accept(drawing, self._sample(drawing))
+        self.roster.flush()
+        now, redrawn = time.monotonic(), self.roster.tokens - tokens
+        self.scheduler.observe(
+            step, sum(accepted) + redrawn, now - max(launched_at, self._settled_at)
+        )
+        self._settled_at = now
+        self._telemetry.count_tokens(step, accepted, redrawn)
+        self._telemetry.lap("emit")
+
+    def _sample(self, drawing: list[Branch]) -> Collect:
+        return self._runner.sample({branch.sequence: branch.sampler for branch in drawing})
+
+    def _accept(self, drawing: list[Branch], collect: Collect) -> list[bool]:
+        picks = zip(drawing, collect(), strict=True)
         self._telemetry.lap("sync")
         now = time.monotonic()
-        self.scheduler.pace.observe(step, now - max(launched_at, self._settled_at))
-        self._settled_at = now
-        accepted = [
-            self.roster.accept(branch, pick, now)
-            for branch, pick in zip(drawing, drawn, strict=True)
-        ]
-        self.roster.flush()
-        self._telemetry.count_tokens(step, accepted)
-        self._telemetry.lap("emit")
+        return [self.roster.accept(branch, pick, now) for branch, pick in picks]
 
     def _recover(self, step: Step, error: Exception) -> None:
         """Only a sequence that fails in a step of its own is at fault."""

@@ -84,6 +84,8 @@ class Generation:
             cache_mode=cache_mode,
             cache_source=sequences[0].cache_source,
             preemptions=sum(sequence.preemptions for sequence in sequences),
+            drafted_tokens=sum(sequence.drafted_tokens for sequence in sequences),
+            accepted_tokens=sum(sequence.accepted_tokens for sequence in sequences),
             attempts=self.job.attempts,
         )
 
@@ -116,7 +118,9 @@ def _choices(
     )
     for index, choice in enumerate(transcript.choices):
         sampler = Sampler(record, index, choice.place, vocabulary, job.matcher)
-        yield Sequence(prompt, record.options.max_tokens, origin), sampler
+        sequence = Sequence(prompt, record.options.max_tokens, origin)
+        sequence.draw_ahead = sampler.request_guess if record.speculate else None
+        yield sequence, sampler
 
 
 def _texts(job: Job, reading: Reading) -> Iterator[tuple[Sequence, Sampler]]:

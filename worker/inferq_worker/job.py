@@ -161,6 +161,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     source_token_ids: list[int] = []
     images: list[ImageSpan] = []
     reading: Reading | None = None
+    speculate: bool = True
 
     @property
     def prompt_tokens(self) -> int:

@@ -16,6 +16,7 @@ from inferq_worker.models.files import ModelError, ModelFiles
 from inferq_worker.models.interface import Model
 from inferq_worker.models.weights import Checkpoint
 from inferq_worker.runner.errors import is_out_of_memory
+from inferq_worker.settings import ModelOptions
 
 log = structlog.get_logger()
 
@@ -40,10 +41,15 @@ def task_of(files: ModelFiles, config: Any) -> Task:
 
 
 def open_generator(
-    files: ModelFiles, config: Any, kernels: Kernels, context: int, slots: int
+    files: ModelFiles, config: Any, kernels: Kernels, context: int, options: ModelOptions
 ) -> Model:
-    if shape := native_architecture(config):
-        return Decoder(shape, Checkpoint(files), kernels, context, slots)
+    mtp, int8 = options.speculate == "mtp", options.quantize == "int8"
+    if mtp and not getattr(config.get_text_config(), "num_mtp_layers", None):
+        raise ModelError(f"--speculate mtp: {files.name} has no multi-token-prediction layers")
+    if not mtp and (shape := native_architecture(config)):
+        return Decoder(shape, Checkpoint(files), kernels, context, options.adapter_slots, int8)
+    if int8:
+        raise ModelError(f"--quantize is for models on the native path, and {files.name} is not")
     try:
         return _host(files, config, kernels, context, swap=True)
     except _SwapError:

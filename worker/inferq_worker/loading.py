@@ -28,6 +28,7 @@ from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.scheduling import Resources, build_scheduler
 from inferq_worker.settings import ModelOptions, given_model_options
 from inferq_worker.sizing import cache_blocks, context_length, step_limits
+from inferq_worker.speculating import plan_speculation
 from inferq_worker.vocabulary import Vocabulary
 
 
@@ -56,10 +57,10 @@ def _load_generator(
     if (image_token := image_token_of(config)) is not None:
         load_processor(files.folder)
     with ThreadPoolExecutor(1) as background:
-        fingerprint = background.submit(files.fingerprint)
-        model = open_generator(files, config, kernels, context, options.adapter_slots)
+        fingerprint = background.submit(files.fingerprint, options.quantize)
+        model = open_generator(files, config, kernels, context, options)
         options = _suited_to(model, options)
-        runner, resources = build_runner(model, context, device, options)
+        runner, resources, speculate = build_runner(model, context, device, options)
     cache_tokens, fitting = resources.blocks * options.block_size, context
     while model.sequence_length(fitting, options.block_size) > cache_tokens and fitting > 1:
         fitting = min(fitting - 1, cache_tokens)
@@ -76,6 +77,7 @@ def _load_generator(
             context_limit="KV cache" if fitting < context else "context",
             eos_token_ids=[token for token in eos if 0 <= token < model.vocab_size],
             defaults=defaults.request,
+            speculate=speculate,
             no_repeat_ngram=defaults.no_repeat_ngram,
             decoder_start=defaults.decoder_start,
             image_token=image_token if model.paged else None,
@@ -114,13 +116,15 @@ def adapter_targets(files: ModelFiles) -> Targets:
 
 def build_runner(
     model: Model, context: int, device: Device, options: ModelOptions
-) -> tuple[ModelRunner, Resources]:
+) -> tuple[ModelRunner, Resources, str]:
+    """The last is the method of speculation."""
     block_size = options.block_size
     length = model.sequence_length(context, block_size)
     limits = step_limits(options, device.default_limits, length)
-    sizes = (limits.max_batch_tokens, limits.max_batch_size, length, block_size)
+    method, speculation, drafter, draft_rows = plan_speculation(model, options, limits, length)
+    sizes = (limits.max_batch_tokens, limits.max_batch_size + draft_rows, length, block_size)
     batches = [device.kernels.batch(*sizes) for _ in range(1 if options.always_mixed else 2)]
-    runner = ModelRunner(model, batches)
+    runner = ModelRunner(model, batches, drafter)
     room, per_token = device.room(runner), bytes_per_token(model)
     blocks = cache_blocks(
         options,
@@ -129,4 +133,5 @@ def build_runner(
         possible=room.possible // per_token,
     )
     memory = runner.allocate_cache(blocks)
-    return runner, Resources(limits, blocks, memory, device.kernels.family, model.doubling_position)
+    family, doubling = device.kernels.family, model.doubling_position
+    return runner, Resources(limits, blocks, memory, family, doubling, speculation), method

@@ -60,10 +60,13 @@ class Roster:
                 self._send(generation, generation.begin(time.monotonic()))
         self.flush()
 
+    def is_live(self, branch: Branch) -> bool:
+        return branch.sequence in self.branches
+
     def accept(self, branch: Branch, pick: Pick, now: float) -> bool:
         """False if the token came too late for its request, or is none."""
         generation = branch.generation
-        if branch.sequence not in self.branches:
+        if not self.is_live(branch):
             return False
         if pick.token == NO_TOKEN:
             self.fail(branch.sequence, branch.sampler.explain_failure())

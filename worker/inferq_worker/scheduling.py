@@ -10,6 +10,7 @@ from inferq_worker.scheduler.pace import Pace
 from inferq_worker.scheduler.policy import POLICIES, Limits
 from inferq_worker.scheduler.reuse import PrefixCache
 from inferq_worker.scheduler.scheduler import Scheduler
+from inferq_worker.scheduler.speculation import Speculation
 from inferq_worker.settings import ModelOptions
 from inferq_worker.storage.disk import DiskShelf
 from inferq_worker.storage.snapshots import MemoryShelf, SnapshotStore
@@ -24,6 +25,7 @@ class Resources(NamedTuple):
     family: str
     # The position at which attention doubles a token's cost.
     doubling_position: float
+    speculation: Speculation | None = None
 
 
 def build_scheduler(options: ModelOptions, resources: Resources, fingerprint: str) -> Scheduler:
@@ -41,6 +43,7 @@ def build_scheduler(options: ModelOptions, resources: Resources, fingerprint: st
         cache=PrefixCache(pool, fingerprint, live, _snapshots(options, resources, fingerprint)),
         fairness=Fairness(options.class_weights()),
         swap=swap,
+        speculation=resources.speculation,
     )
 
 

@@ -23,6 +23,7 @@ _CLASSES = ",".join(f"{name}={weight:g}" for name, weight in DEFAULT_WEIGHTS.ite
 _Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _Slots = Annotated[int, Meta(ge=0, le=256)]
+_Speculate = Literal["off", "ngram", "self", "mtp"]
 _Task = Literal["generate", "embed"]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
 _Fraction = Annotated[float, Meta(gt=0, le=1)]
@@ -44,6 +45,7 @@ class ModelOptions(QueueOptions, kw_only=True):
     ignore_settings: Annotated[str, about("Of generation_config.json, with commas.")] = ""
     device: Annotated[_Device, about("auto, cpu, cuda or cuda:N.")] = "auto"
     kernels: Annotated[str, about(_KERNELS)] = "auto"
+    quantize: Annotated[Literal["int8"] | None, about("int8: convert the weights at load.")] = None
     threads: Annotated[_Threads | None, about("CPU threads. Default: the usable cores")] = None
     max_model_len: Annotated[Count | None, about("Prompt and output tokens of a request.")] = None
     max_batch_size: Annotated[Count | None, about("Sequences in one step.")] = None
@@ -57,6 +59,11 @@ class ModelOptions(QueueOptions, kw_only=True):
     gpu_lease_dir: Annotated[str, about("Where workers register their shares.")] = (
         "/tmp/inferq-gpus"
     )
+
+    speculate: Annotated[_Speculate | None, about("off, ngram, self or mtp.")] = None
+    speculation_gate: Annotated[bool, about("Draft only where it pays. On by default.")] = True
+    max_draft_tokens: Annotated[Count | None, about("Drafts in one step, in all.")] = None
+    draft_layers: Annotated[Count | None, about("The layers that self drafts with.")] = None
 
     policy: Annotated[_Policy, about(f"{', '.join(get_args(_Policy))}.")] = "balanced"
     target_gap_ms: Annotated[_Duration, about("The gap between tokens under deadline.")] = 100
@@ -73,6 +80,8 @@ class ModelOptions(QueueOptions, kw_only=True):
         snapshots, swap = self.cache_mode in ("snapshot", "both"), self.preemption == "swap"
         needs = {
             "target_gap_ms": (self.policy == "deadline", "--policy deadline"),
+            "draft_layers": (self.speculate == "self", "--speculate self"),
+            "quantize": (self.kernels != "cublas", "other --kernels than cublas"),
             "snapshot_bytes": (snapshots, "--cache-mode snapshot or both"),
             "snapshot_dir": (snapshots, "--cache-mode snapshot or both"),
             "swap_bytes": (swap, "--preemption swap"),

@@ -24,6 +24,7 @@ _TEXTS = (
     "Über den Wolken 🙂 muss die Freiheit",
     "A queue holds work until a worker is free to take it. " * 12 + "In short,",
 )
+_NOT_FOR_INT8 = "verify holds a model to 16-bit rounding, which --quantize gives up"
 _TOKENS = 24
 _TOP = 5
 
@@ -41,6 +42,8 @@ class Distance(NamedTuple):
 
 
 def run_verify(options: ModelOptions) -> None:
+    if options.quantize:
+        raise InferqError(_NOT_FOR_INT8)
     files, answers = _answer_here(options) if options.model else _answer_from_queue(options)
     ours, theirs = compare(files, answers)
     count = sum(len(answer.logprobs) for answer in answers)
@@ -117,6 +120,8 @@ def _answer_from_queue(options: ModelOptions) -> tuple[ModelFiles, list[Answer]]
             raise NoWorkerError(
                 f"no worker is ready on queue {options.queue!r}, and no --model given"
             )
+        if status.quantize:
+            raise InferqError(_NOT_FOR_INT8)
         files = find_model(status.model, status.revision)
         _require_a_decoder(files)
         if files.fingerprint() != status.fingerprint:

@@ -83,7 +83,7 @@ async def _round(
     client: AsyncClient, prompts: list[list[int]], tokens: int, variants: list[Fields]
 ) -> Measurement:
     async def arrivals(prompt: list[int], fields: Fields) -> list[float]:
-        usual = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        usual = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "speculate": False}
         ticket = await client.submit(usual | fields, prompt_token_ids=prompt)
         events = client.stream(ticket)
         return [time.perf_counter() async for e in events if isinstance(e, Token) and e.token_ids]

@@ -38,9 +38,6 @@ _ELSEWHERE = dict.fromkeys(
     "functions": "tools",
 }
 
-# Names that the protocol reserves, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {"speculate": (False,)}
-
 
 class _Label(msgspec.Struct):
     id: msgspec.Raw = msgspec.Raw()
@@ -77,10 +74,9 @@ def read_label(payload: bytes) -> tuple[str | None, str | None]:
 def parse_request(payload: bytes) -> Request:
     values = {}
     for name, raw in _split(payload).items():
-        if name in _DECODERS:
-            values[name] = _decode_field(name, raw)
-        else:
-            _refuse_unless_neutral(name, raw)
+        if name not in _DECODERS:
+            raise unknown_field(name, name, _DECODERS)
+        values[name] = _decode_field(name, raw)
     request = Request(**values)
     if request.id is not None and not re.fullmatch(ID_PATTERN, request.id):
         raise RefusalError("id", "must be 1 to 128 of A-Z a-z 0-9 _ . : -")
@@ -158,15 +154,6 @@ def _check_nesting(value: object, depth: int) -> None:
             raise RecursionError
         for child in value.values() if isinstance(value, dict) else value:
             _check_nesting(child, depth - 1)
-
-
-def _refuse_unless_neutral(name: str, raw: msgspec.Raw) -> None:
-    if name not in _UNSUPPORTED:
-        raise unknown_field(name, name, [*_DECODERS, *_UNSUPPORTED])
-    with suppress(msgspec.DecodeError):
-        if len(raw) < 64 and msgspec.json.decode(raw) in (None, *_UNSUPPORTED[name]):
-            return
-    raise RefusalError(name, "is not supported by this worker", "unsupported")
 
 
 def _salvage_id(payload: bytes) -> str | None:

@@ -114,6 +114,8 @@ class Preparer:
     def _record(self, request: Request, toolbox: Toolbox, origin: str) -> tuple[Record, Expanded]:
         profile, start = self._profile, self._profile.decoder_start
         prompt = self._prompts.read(request, profile.context - (not start), profile.context_limit)
+        if request.speculate and profile.speculate == "off":
+            raise RefusalError("speculate", "this worker has --speculate off", "unsupported")
         for field in ("stop_token_ids", "logit_bias", "dry_sequence_breakers"):
             tokens = [token for token in getattr(request, field) or () if isinstance(token, int)]
             self._prompts.check_vocabulary(field, tokens)
@@ -133,6 +135,7 @@ class Preparer:
             cache_salt=request.cache_salt or "",
             in_session=bool(request.session),
             adapter=_adapter(request.adapter),
+            speculate=request.speculate is not False,
         ), prompt.images
 
     def _render(self, request: Request, label: Prepared, metadata: str | None) -> Done:

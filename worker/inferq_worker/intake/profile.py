@@ -27,6 +27,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     eos_token_ids: list[int]
     defaults: Request = msgspec.field(default_factory=Request)
     tasks: tuple[str, ...] = ("generate", "render")
+    speculate: str = "off"
     no_repeat_ngram: int = 0
     # For an encoder-decoder, whose context limits the prompt and the output each.
     decoder_start: list[int] = []

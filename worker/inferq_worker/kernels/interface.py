@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
+from inferq_worker.kernels.int8 import quantise
 from inferq_worker.kernels.lora import Lora
 from inferq_worker.sampling.draws import Drawn, Draws
 from inferq_worker.telemetry.spans import HostSpan, Span
@@ -34,11 +35,10 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool
+    # That of the checkpoint, even if `data` is quantised.
+    dtype: torch.dtype
+    scales: Tensor | None = None
     lora: Lora | None = None
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.data.dtype
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,18 @@ class Kernels(ABC):
         data = self.allocate((len(parts) * outputs, inputs), layer.weight.dtype)
         for target, part in zip(data.split(outputs), parts, strict=True):
             target.copy_(part.weight)
+        return Matrix(data, self._bias(parts), outputs, inputs, len(parts) > 1, data.dtype)
+
+    def int8_matrix(self, layer: Projection, partner: Projection | None = None) -> Matrix:
+        outputs, inputs = layer.weight.shape
+        parts = [layer, partner] if partner else [layer]
+        numbers, scales = quantise(torch.cat([part.weight.to(self.device) for part in parts]))
+        data, dtype = numbers.flatten(1)[:, :inputs].contiguous(), layer.weight.dtype
+        return Matrix(data, self._bias(parts), outputs, inputs, len(parts) > 1, dtype, scales)
+
+    def _bias(self, parts: list[Projection]) -> Tensor | None:
         biases = [part.bias.float() for part in parts if part.bias is not None]
-        bias = torch.cat(biases).to(self.device) if biases else None
-        return Matrix(data, bias, outputs, inputs, partner is not None)
+        return torch.cat(biases).to(self.device) if biases else None
 
     def low_rank(self, down: Tensor, up: Tensor, gated: bool) -> tuple[Tensor, Tensor, int]:
         """An update's [rank, inputs] and [outputs, rank] in this back end's order, and its rank."""
@@ -201,7 +210,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
-        """Draws a token from each of the first `len(draws)` rows. The function waits for them."""
+        """Draws a token from each row that `draws` names. The function waits for them."""
 
     @abstractmethod
     def progress(self) -> int:

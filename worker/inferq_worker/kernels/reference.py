@@ -1,6 +1,6 @@
 """The kernels in plain torch: the oracle of the tests, and the fallback on any device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferq_worker.kernels.batch import Extent, Rows
+from inferq_worker.kernels.int8 import widen
 from inferq_worker.kernels.interface import Attention, Kernels, LayerCache, Matrix, Norm
 from inferq_worker.sampling.draws import DRAWN, NO_LOGPROBS, NO_TOKEN, Drawn, Draws, Edit
 from inferq_worker.sampling.noise import gumbel_noise
@@ -42,7 +43,10 @@ class ReferenceKernels(Kernels):
     ) -> None:
         self._calls += 1
         inputs = _normalise(x.used.float(), norm)
-        slabs = matrix.data.split(max(1, _SLAB // matrix.inputs))
+        size = max(1, _SLAB // matrix.inputs)
+        slabs: Iterable[Tensor] = matrix.data.split(size)
+        if matrix.scales is not None:
+            slabs = map(widen, slabs, matrix.scales.split(size))
         result = torch.cat([inputs @ slab.float().T for slab in slabs], dim=1)
         for rows, down, up in _updates(matrix, out, matrix.inputs, len(matrix.data)):
             result[rows] += inputs[rows] @ down.T @ up.T
@@ -88,7 +92,7 @@ class ReferenceKernels(Kernels):
     def sample(self, logits: Rows, draws: Draws) -> Callable[[], Drawn]:
         drawn = np.zeros(len(draws), DRAWN)
         words = torch.frombuffer(draws.edits.words, dtype=torch.int32)
-        rows = logits.data[: len(draws)].cpu()
+        rows = logits.data[draws.table()["logits_row"].tolist()].cpu()
         for raw, draw, result in zip(rows, draws.table(), drawn, strict=True):
             edited = edit_logits(raw, words[draw["edits_start"] :], draw["edit_count"])
             possible = raw.isfinite().all() and edited.max() > -torch.inf

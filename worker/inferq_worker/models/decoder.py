@@ -1,5 +1,6 @@
 """The native decoder, written once in the kernel interface."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -38,7 +39,13 @@ class Decoder(Model):
     recordable = True
 
     def __init__(
-        self, shape: Architecture, weights: Weights, kernels: Kernels, context: int, slots: int = 0
+        self,
+        shape: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        context: int,
+        slots: int = 0,
+        int8: bool = False,
     ) -> None:
         self.shape = shape
         self.kernels = kernels
@@ -47,14 +54,17 @@ class Decoder(Model):
         self.targets: Targets = decoder_targets(shape, weights)
         self.lora = LoraSlots(slots, len(self.targets.sites), kernels.device) if slots else None
         embedding = self._projection("model.embed_tokens", shape.vocab_size, shape.hidden_size)
+        self._matrix = kernels.int8_matrix if int8 else kernels.matrix
+        # Only a row of it is read for each token, so it keeps its precision.
         self._embedding = self._head = kernels.matrix(embedding)
+        head = embedding
         # As in transformers, a stored head that differs wins over a config that ties it.
         if not shape.tied or "lm_head.weight" in weights:
             head = self._projection("lm_head", shape.vocab_size, shape.hidden_size)
-            if not (shape.tied and torch.equal(head.weight, embedding.weight)):
-                self._head = kernels.matrix(head)
-            del head
-        del embedding
+        same = head is embedding or (shape.tied and torch.equal(head.weight, embedding.weight))
+        if int8 or not same:
+            self._head = self._matrix(head)
+        del embedding, head
         self._embedding = self._adaptable(self._embedding, "model.embed_tokens")
         self._head = self._adaptable(self._head, "lm_head")
         rope = shape.rope_table(context).to(kernels.device)
@@ -65,7 +75,8 @@ class Decoder(Model):
             shape.layers, shape.kv_heads, shape.head_dim, kernels.cache_dtype(self.dtype)
         )
 
-    def bind(self, batch: Batch) -> tuple[Forward, Rows]:
+    def bind(self, batch: Batch, skipped: Container[int] = ()) -> tuple[Forward, Rows]:
+        """The last layer cannot be skipped."""
         shape, kernels = self.shape, self.kernels
         dtype = kernels.activation_dtype(self.dtype)
 
@@ -84,7 +95,9 @@ class Decoder(Model):
         def forward(caches: list[LayerCache]) -> None:
             hidden, mixed, gated = all_rows
             kernels.embed(self._embedding, hidden)
-            for layer, cache in zip(self._layers, caches, strict=True):
+            for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+                if index in skipped:
+                    continue
                 kernels.linear(hidden, layer.qkv, qkv, layer.attention_norm)
                 kernels.rope(qkv, layer.attention, cache)
                 kernels.attend(qkv, layer.attention, cache, mixed)
@@ -101,7 +114,7 @@ class Decoder(Model):
         return forward, logits
 
     def _load_layer(self, index: int, rope: Tensor) -> _Layer:
-        shape, matrix, read = self.shape, self.kernels.matrix, self._projection
+        shape, matrix, read = self.shape, self._matrix, self._projection
         layer = f"model.layers.{index}"
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         hidden, dim = shape.hidden_size, shape.head_dim

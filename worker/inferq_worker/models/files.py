@@ -64,12 +64,12 @@ class ModelFiles:
             raise ModelError(f"{self.name} has no {_WEIGHTS}; other formats are not loaded")
         return names
 
-    def fingerprint(self) -> str:
-        """Covers the weights, in their stored precision, the configs and the tokenizer."""
+    def fingerprint(self, quantize: str | None = None) -> str:
+        """Covers the weights, their precision, the configs and the tokenizer."""
         whole = (self.folder / "tokenizer.json").exists()
         vocabulary = ["tokenizer.json"] if whole else _VOCABULARY_PARTS
         others = [*_IMAGE_FILES, *_EMBEDDER_FILES, *self.module_files()]
-        digest = hashlib.sha256()
+        digest = hashlib.sha256((quantize or "").encode())
         for name in (
             "config.json",
             *vocabulary,

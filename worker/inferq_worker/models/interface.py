@@ -29,6 +29,8 @@ class Model(ABC):
     recordable = False
     # Its state is in the KV blocks, so those can be shared, saved and swapped.
     paged = True
+    # It takes several positions of a sequence that all sample.
+    verifies_drafts = True
     # Where attention doubles a token's cost.
     doubling_position = 4096.0
     lora: LoraSlots | None = None

@@ -9,23 +9,29 @@ from inferq_worker.scheduler.sequence import Sequence, Step
 
 
 def fill_batch(
-    batch: Batch, step: Step, drawing: Iterable[Sequence] = (), adapters: Mapping[Adapter, int] = {}
+    batch: Batch,
+    step: Step,
+    drawing: Iterable[Sequence] = (),
+    adapters: Mapping[Adapter, int] = {},
+    with_drafts: bool = True,
 ) -> None:
     """`drawing` has the sequences of the last step's draws, in order. `adapters` has slots."""
     draw_of = {sequence: index for index, sequence in enumerate(drawing)}
-    batch.lay_out(
-        (chunk.sequence.blocks, range(chunk.start, chunk.start + chunk.size)) for chunk in step
-    )
-    token_ids, sample_rows = array("i"), array("i")
+    token_ids, sample_rows, spans = array("i"), array("i"), []
     for sequence, start, size, samples in step:
+        first, drafts = len(token_ids), sequence.drafts
+        span = range(start, start + size + len(drafts) * with_drafts)
+        spans.append((sequence.blocks, span))
+        token_ids += sequence.tokens[start : span.stop]
+        if (beyond := span.stop - len(sequence.tokens)) > 0:
+            # Drafts, of which a drafter takes one at a time; or else the draw that is under way.
+            token_ids.extend(drafts[:beyond][-len(span) :] or [-1 - draw_of[sequence]])
+        if samples:
+            sample_rows.extend(range(first + size - 1, len(token_ids)))
         if adapters:
             slot = adapters[sequence.origin.adapter] if sequence.origin.adapter else -1
-            batch.adapters.host[len(token_ids) : len(token_ids) + size] = slot
-        token_ids += sequence.tokens[start : start + size]
-        if start + size > len(sequence.tokens):
-            token_ids.append(-1 - draw_of[sequence])
-        if samples:
-            sample_rows.append(len(token_ids) - 1)
+            batch.adapters.host[first : len(token_ids)] = slot
+    batch.lay_out(spans)
     batch.token_ids.host[: len(token_ids)] = token_ids
     batch.sample_rows.host[: len(sample_rows)] = sample_rows
     batch.counts.host[Extent.SAMPLES] = len(sample_rows)

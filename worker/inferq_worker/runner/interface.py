@@ -1,15 +1,15 @@
 """What the engine needs from whatever runs its steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from inferq.errors import InferqError
 from inferq_worker.job import Pick
 from inferq_worker.sampling.sampler import Sampler
-from inferq_worker.scheduler.sequence import Step
+from inferq_worker.scheduler.sequence import Sequence, Step
 from inferq_worker.telemetry.spans import Span
 
-# Waits for a step's tokens, one for each chunk that samples.
+# Waits for a step's tokens, one for each sampler.
 Collect = Callable[[], list[Pick]]
 
 
@@ -32,8 +32,8 @@ class Runner(Protocol):
 
     def span(self) -> Span: ...
 
-    def sample(self, samplers: list[Sampler]) -> Collect:
-        """Draws from the logits of the last `forward`."""
+    def sample(self, samplers: Mapping[Sequence, Sampler]) -> Collect:
+        """Draws from each sequence's next row of the logits of the last `forward`."""
 
     def progress(self) -> int:
         """A number that keeps changing during a long step."""

@@ -1,14 +1,16 @@
 """Runs steps on a model."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate
 
 from inferq_worker.job import Options, Pick, Record
 from inferq_worker.kernels.batch import Batch, Extent
 from inferq_worker.kernels.interface import Kernels, LayerCache
 from inferq_worker.models.interface import Model
 from inferq_worker.runner.cache import KvMemory
+from inferq_worker.runner.drafters import Drafter
 from inferq_worker.runner.errors import classified_errors
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.runner.interface import Collect
@@ -40,7 +42,8 @@ class _Lane:
 class ModelRunner:
     """With one batch, a step is one forward pass. With two, prefill gets a pass of its own."""
 
-    def __init__(self, model: Model, batches: list[Batch]) -> None:
+    def __init__(self, model: Model, batches: list[Batch], drafter: Drafter | None = None) -> None:
+        self._drafter = drafter
         self.model = model
         self._kernels = model.kernels
         self.overlaps = self._kernels.overlaps and model.recordable
@@ -49,6 +52,7 @@ class ModelRunner:
         self.logits = self._lanes[0].logits
         # The sequences of the last step's draws, in order.
         self._drawing: list[Sequence] = []
+        self._next_rows: dict[Sequence, int] = {}
         # How many of the step's chunks the first lane has, if the second has the rest.
         self._split_at = 0
 
@@ -59,13 +63,16 @@ class ModelRunner:
         batch = self._lanes[0].batch
         self._attach(1, graphs=False)
         tokens, sequences = batch.capacity[Extent.TOKENS], batch.capacity[Extent.SAMPLES]
-        size = min(tokens // sequences, batch.max_context)
-        sequence = Sequence([0] * size, 1)
-        sequence.blocks = array("i", [0] * -(-size // batch.block_size))
-        self.build([Chunk(sequence, 0, size, True)] * sequences)
+        size = min(max(1, tokens // sequences), batch.max_context)
+        step = [
+            Chunk(Sequence([0] * size, 1), 0, size, True) for _ in range(min(sequences, tokens))
+        ]
+        for chunk in step:
+            chunk.sequence.blocks = array("i", [0] * -(-size // batch.block_size))
+        self.build(step)
         self.forward()
         sampler = Sampler(Record(prompt_token_ids=[0], options=Options(max_tokens=1)))
-        self.sample([sampler] * sequences)()
+        self.sample({chunk.sequence: sampler for chunk in step})()
 
     def allocate_cache(self, blocks: int) -> KvMemory:
         return self._attach(blocks, graphs=True)
@@ -78,6 +85,10 @@ class ModelRunner:
         with classified_errors(self._kernels):
             self.model.stage(step)
             adapters = self._slots.assign(step) if self._slots else {}
+            if self._drafter:
+                self._drafter.fill(step, adapters)
+        rows = accumulate((1 + len(sequence.drafts) for sequence in self._drawing), initial=0)
+        self._next_rows = dict(zip(self._drawing, rows, strict=False))
         for lane, chunks in zip(self._lanes, parts, strict=False):
             fill_batch(lane.batch, chunks, awaited, adapters)
 
@@ -94,19 +105,20 @@ class ModelRunner:
     def span(self) -> Span:
         return self._kernels.span()
 
-    def sample(self, samplers: list[Sampler]) -> Collect:
+    def sample(self, samplers: Mapping[Sequence, Sampler]) -> Collect:
         if not samplers:
             return list
         draws = Draws()
-        for sampler in samplers:
-            sampler.request_draw(draws)
+        for sequence, sampler in samplers.items():
+            sampler.request_draw(draws, self._next_rows[sequence])
+            self._next_rows[sequence] += 1
         with classified_errors(self._kernels):
             wait = self._kernels.sample(self.logits, draws)
 
         def collect() -> list[Pick]:
             with classified_errors(self._kernels):
                 drawn = wait()
-            rows = enumerate(zip(samplers, drawn["token"].tolist(), strict=True))
+            rows = enumerate(zip(samplers.values(), drawn["token"].tolist(), strict=True))
             return [
                 sampler.read(drawn[i]) if sampler.reports else Pick(t) for i, (sampler, t) in rows
             ]
@@ -121,4 +133,6 @@ class ModelRunner:
         for lane in self._lanes:
             # The prefill lane never has a step that only decodes, so it has no use for graphs.
             lane.record(memory.layers, graphs and lane is self._lanes[0])
+        if self._drafter:
+            self._drafter.attach(memory.layers, graphs)
         return memory

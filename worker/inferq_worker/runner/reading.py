@@ -1,6 +1,6 @@
 """Runs steps of whole texts on an embedder or a reranker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from inferq_worker.runner.errors import classified_errors
 from inferq_worker.runner.interface import Collect
 from inferq_worker.sampling.draws import NO_TOKEN
 from inferq_worker.sampling.sampler import Sampler
-from inferq_worker.scheduler.sequence import Step
+from inferq_worker.scheduler.sequence import Sequence, Step
 from inferq_worker.telemetry.spans import Span
 
 _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,7 +44,7 @@ class ReadingRunner:
     def span(self) -> Span:
         return self._kernels.span()
 
-    def sample(self, samplers: list[Sampler]) -> Collect:
+    def sample(self, samplers: Mapping[Sequence, Sampler]) -> Collect:
         pairs = zip(self._texts, self._found, strict=True)
         vectors = [self.finish(reading, text, rows) for (reading, text), rows in pairs]
         picks = [Pick(0 if v.isfinite().all() else NO_TOKEN, vector=v.numpy()) for v in vectors]

@@ -24,10 +24,11 @@ DRAW = np.dtype(
         ("position", "i4"),
         ("edits_start", "i4"),
         ("edit_count", "i4"),
+        ("logits_row", "i4"),
     ]
 )
 FIXED_PART = struct.Struct("=2f2iQ")
-MOVING_PART = struct.Struct("=2f3i")
+MOVING_PART = struct.Struct("=2f4i")
 NO_LOGPROBS = -1
 
 DRAWN = np.dtype(

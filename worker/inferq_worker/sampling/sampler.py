@@ -62,14 +62,19 @@ class Sampler:
             reason = processor.observe(pick) or reason
         return reason
 
-    def request_draw(self, draws: Draws) -> None:
+    def request_draw(self, draws: Draws, row: int) -> None:
         edits = draws.edits
         start, before = len(edits.words) // 4, edits.count
         for processor in self._processors:
             processor.edit(edits)
         heat = self._adaptive.settings() if self._adaptive else (self._temperature, 0)
         draws.rows += self._fixed
-        draws.rows += MOVING_PART.pack(*heat, self._position, start, edits.count - before)
+        draws.rows += MOVING_PART.pack(*heat, self._position, start, edits.count - before, row)
+
+    def request_guess(self, draws: Draws, row: int, ahead: int) -> None:
+        """For a drafter: the noise of a later token, and no edits."""
+        draws.rows += self._fixed
+        draws.rows += MOVING_PART.pack(self._temperature, 0, self._position + ahead, 0, 0, row)
 
     def read(self, drawn: np.void) -> Pick:
         logprob = None if self.top_logprobs is None else read_logprob(drawn, self.top_logprobs)

@@ -54,7 +54,10 @@ class BlockPool:
             self._kept[block] = warm or self._kept.get(block, False)
 
     def grow(self, sequence: Sequence) -> None:
-        for _ in range(self.missing(sequence)):
+        self.add(sequence, self.missing(sequence))
+
+    def add(self, sequence: Sequence, count: int) -> None:
+        for _ in range(count):
             if not self._blank:
                 self._wipe(self._idle.evict())
             block = self._blank.pop()

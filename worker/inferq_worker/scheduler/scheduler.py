@@ -12,6 +12,7 @@ from inferq_worker.scheduler.policy import Demand, Limits, Policy, afford_encode
 from inferq_worker.scheduler.residence import Residence, Swap
 from inferq_worker.scheduler.reuse import PrefixCache
 from inferq_worker.scheduler.sequence import Chunk, Sequence, Step
+from inferq_worker.scheduler.speculation import Speculation
 
 # Memory that another process took may have come back by then.
 _STEPS_TO_RECOVER = 1000
@@ -28,6 +29,7 @@ class Scheduler:
         cache: PrefixCache | None = None,
         fairness: Fairness | None = None,
         swap: Swap | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.limits = limits
         self.pool = pool
@@ -35,6 +37,7 @@ class Scheduler:
         self.cache = cache or PrefixCache(pool)
         self.fairness = fairness or Fairness()
         self.residence = Residence(limits, pool, self.cache, self.fairness, swap)
+        self.speculation = speculation or Speculation()
         self._policy = policy
         self._arrivals = itertools.count()
         self._step_number = 0
@@ -65,7 +68,8 @@ class Scheduler:
         self.residence.keep_up()
         self.residence.admit(number)
         step, tokens = [], Counter[str]()
-        for sequence, size in self._policy(self._demand()):
+        demand = self._demand()
+        for sequence, size in self._policy(demand):
             samples = size == sequence.gap
             step.append(chunk := Chunk(sequence, sequence.computed, size, samples))
             if not chunk.decodes:
@@ -76,13 +80,21 @@ class Scheduler:
             tokens[sequence.origin.request_class] += size
         for request_class, count in tokens.items():
             self.fairness.charge(request_class, count)
+        spare = demand.limits.max_batch_tokens - tokens.total()
+        self.speculation.draft(step, self.pool, spare)
         return step
+
+    def observe(self, step: Step, tokens: int, seconds: float) -> None:
+        self.pace.observe(step, seconds)
+        self.speculation.observe(step, tokens, seconds)
 
     def undo(self, step: Step) -> None:
         """Takes back the step that was planned last."""
         for chunk in step:
             chunk.sequence.computed = min(chunk.sequence.computed, chunk.start)
             chunk.sequence.awaited -= chunk.samples
+            chunk.sequence.drafted_tokens -= len(chunk.sequence.drafts)
+            chunk.sequence.drafts = []
             chunk.sequence.prefill_tokens -= 0 if chunk.decodes else chunk.size
 
     def isolate(self, step: Step) -> None:
@@ -91,7 +103,7 @@ class Scheduler:
 
     def shrink(self, step: Step) -> int:
         """Halves the budget after a step that did not fit, and returns it. 0: it cannot shrink."""
-        if tokens := sum(chunk.size for chunk in step) // 2:
+        if tokens := sum(chunk.size + len(chunk.sequence.drafts) for chunk in step) // 2:
             self._shrunk = replace(self.limits, max_batch_tokens=tokens, chunked=True)
             self._shrunk_until = self._step_number + _STEPS_TO_RECOVER
         return tokens

@@ -1,9 +1,9 @@
 """A sequence, and a step's share of it."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from inferq.protocol import NORMAL_CLASS
 from inferq_worker.job import Adapter, Medium, Reading, Text
@@ -37,12 +37,16 @@ class Sequence:
 
     __slots__ = (
         "__weakref__",
+        "accepted_tokens",
         "arrival",
         "awaited",
         "blocks",
         "cache_source",
         "cached_tokens",
         "computed",
+        "drafted_tokens",
+        "drafts",
+        "draw_ahead",
         "immune_until",
         "keys",
         "max_length",
@@ -51,6 +55,7 @@ class Sequence:
         "prefill_tokens",
         "prompt_length",
         "published",
+        "redraws",
         "served_at",
         "tokens",
     )
@@ -64,6 +69,14 @@ class Sequence:
         # Tokens that a planned step will draw. The device has them before the host does.
         self.awaited = 0
         self.blocks = array("i")
+
+        # Guesses at the tokens that the step under way will draw. It computes their rows too.
+        self.drafts: list[int] = []
+        # Its last token was a draft, so the step holds the logits for the next.
+        self.redraws = False
+        # Asks for a later token's draw, for a drafter. `None` if the request wants no drafts.
+        self.draw_ahead: Callable[[Any, int, int], None] | None = None
+        self.drafted_tokens = self.accepted_tokens = 0
 
         self.arrival = 0
         # The number of the last step that it had a part in, or of its admission.
@@ -107,7 +120,14 @@ class Sequence:
 
     def receive(self, token: int) -> None:
         self.tokens.append(token)
-        self.awaited -= 1
+        self.redraws = self.drafts[:1] == [token]
+        if self.redraws:
+            del self.drafts[0]
+            self.computed += 1
+            self.accepted_tokens += 1
+        else:
+            self.drafts = []
+            self.awaited -= 1
 
 
 class Chunk(NamedTuple):

@@ -80,6 +80,8 @@ class Pipeline:
             exact=model.exact,
             kernels=model.kernels,
             classes=self._streams,
+            quantize=self._options.quantize,
+            speculate=model.profile.speculate,
             runtime=model.runtime,
             capabilities=[
                 *model.profile.tasks,

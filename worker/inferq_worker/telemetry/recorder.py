@@ -31,8 +31,8 @@ class Telemetry:
     def end_span(self, span: Span | None, step: Step) -> None:
         """Of a step that has been launched in full, and so will not be taken back."""
 
-    def count_tokens(self, step: Step, accepted: list[bool]) -> None:
-        """`accepted` has an entry for each chunk that samples."""
+    def count_tokens(self, step: Step, accepted: list[bool], redrawn: int) -> None:
+        """`accepted` has an entry for each chunk that samples. Drafts led to `redrawn` more."""
 
     def commit(self, request: RequestSnapshot) -> Metrics | None:
         """Once for each request, as it ends. Returns what its last event should report."""
@@ -71,12 +71,13 @@ class Recorder(Telemetry):
         for chunk in step:
             lane = _lane(chunk)
             work[lane] += self._pace.work(chunk)
-            self._lanes[lane].tokens_computed += chunk.size
+            self._lanes[lane].tokens_computed += chunk.size + len(chunk.sequence.drafts)
         self._open_spans.append((span, work))
 
-    def count_tokens(self, step: Step, accepted: list[bool]) -> None:
+    def count_tokens(self, step: Step, accepted: list[bool], redrawn: int) -> None:
         for chunk, counts in zip((c for c in step if c.samples), accepted, strict=True):
             self._lanes[_lane(chunk)].tokens_produced += counts
+        self._lanes[LANES.index("decode")].tokens_produced += redrawn
 
     def commit(self, request: RequestSnapshot) -> Metrics:
         for name, amount in _amounts(request.usage, request.metrics).items():
@@ -111,6 +112,8 @@ def _amounts(usage: Usage, metrics: Metrics) -> dict[str, float]:
         "cached_tokens": usage.cached_tokens,
         "prefill_tokens": metrics.prefill_tokens,
         "preemptions": metrics.preemptions,
+        "drafted_tokens": metrics.drafted_tokens,
+        "accepted_tokens": metrics.accepted_tokens,
         "prefill_ms": metrics.prefill_ms,
         "decode_ms": metrics.decode_ms,
     }

@@ -1,7 +1,7 @@
 """The kernel interface on the C library: each call becomes an op, run at once or recorded."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
@@ -13,6 +13,7 @@ from torch.nn import functional
 from inferq_worker.kernels.batch import Batch, Extent, Rows
 from inferq_worker.kernels.cpu.arena import Arena
 from inferq_worker.kernels.cpu.library import Executor, Kind, Op
+from inferq_worker.kernels.int8 import quantise
 from inferq_worker.kernels.interface import (
     MAX_HEAD_DIM,
     Attention,
@@ -27,7 +28,7 @@ from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
 
 Fields = dict[str, Tensor | float | None]
 
-_DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
 _SPAN = 16
 _PITCH = MAX_RANK + 16
 
@@ -62,13 +63,7 @@ class CpuKernels(Kernels):
         per_panel = 2 * self._executor.lanes // len(parts)
         panels = -(-outputs // per_panel)
         data = self.allocate((panels, inputs, 2 * self._executor.lanes), layer.weight.dtype)
-        biases = [
-            functional.pad(part.bias.float(), (0, panels * per_panel - outputs)).view(panels, -1)
-            for part in parts
-            if part.bias is not None
-        ]
-        bias = torch.cat(biases, 1) if biases else None
-        matrix = Matrix(data, bias, outputs, inputs, partner is not None)
+        matrix = Matrix(data, self._bias(parts), outputs, inputs, len(parts) > 1, data.dtype)
         self._issue(
             Kind.PACK,
             out=data,
@@ -78,11 +73,31 @@ class CpuKernels(Kernels):
         )
         return matrix
 
+    def int8_matrix(self, layer: Projection, partner: Projection | None = None) -> Matrix:
+        outputs, inputs = layer.weight.shape
+        parts = [layer, partner] if partner else [layer]
+        numbers, scales = zip(*(quantise(part.weight) for part in parts), strict=True)
+        # [panels, blocks, lines, outputs, 4], with four weights moved as one word.
+        lines = self._side_by_side([each.view(torch.int32) for each in numbers]).permute(0, 2, 3, 1)
+        ends = self._side_by_side(scales).transpose(1, 2).flatten().view(torch.int32)
+        packed = torch.cat([lines.flatten(2), ends.view(*lines.shape[:2], -1)], 2).view(torch.int8)
+        data = self.allocate(packed.shape, torch.int8).copy_(packed)
+        return Matrix(data, self._bias(parts), outputs, inputs, len(parts) > 1, layer.weight.dtype)
+
+    def _bias(self, parts: list[Projection]) -> Tensor | None:
+        biases = [part.bias.float() for part in parts if part.bias is not None]
+        return self._side_by_side(biases) if biases else None
+
+    def _side_by_side(self, parts: Sequence[Tensor]) -> Tensor:
+        """From [outputs, ...] each, to [panels, a panel's outputs, ...]."""
+        width = 2 * self._executor.lanes // len(parts)
+        padding = (0, 0) * (parts[0].ndim - 1) + (0, -len(parts[0]) % width)
+        panels = [functional.pad(part, padding).unflatten(0, (-1, width)) for part in parts]
+        return torch.cat(panels, 1)
+
     def low_rank(self, down: Tensor, up: Tensor, gated: bool) -> tuple[Tensor, Tensor, int]:
-        lanes = self._executor.lanes
-        halves = [_in_panels(half, lanes) for half in up.chunk(2)] if gated else []
-        panels = torch.cat(halves, 2) if gated else _in_panels(up, 2 * lanes)
-        return _in_panels(down, 2 * lanes), panels, len(down)
+        downs, ups = self._side_by_side([down]), self._side_by_side(up.chunk(1 + gated))
+        return downs.transpose(1, 2), ups.transpose(1, 2), len(down)
 
     def record(
         self, batch: Batch, forward: Callable[[], None], graphs: bool = True
@@ -218,13 +233,6 @@ class CpuKernels(Kernels):
             self._executor.prepare([op])()
         else:
             self._recording.append(op)
-
-
-def _in_panels(matrix: Tensor, width: int) -> Tensor:
-    """[outputs, inputs] to [panels, inputs, width]."""
-    if missing := -len(matrix) % width:
-        matrix = functional.pad(matrix, (0, 0, 0, missing))
-    return matrix.view(-1, width, matrix.shape[1]).transpose(1, 2)
 
 
 def _into(out: Rows) -> Fields:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from inferq_worker.kernels.batch import Batch, Extent, Rows
@@ -22,6 +23,7 @@ from inferq_worker.sampling.draws import DRAWN, Drawn, Draws
 from inferq_worker.telemetry.spans import Span
 
 _FINISH_BLOCK = 512
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 class TritonKernels(Kernels):
@@ -95,7 +97,7 @@ class TritonKernels(Kernels):
     ) -> None:
         inputs = x.data
         if norm:
-            inputs = self._scratch(x.batch, "normalised", x.data.shape, matrix.data.dtype)
+            inputs = self._scratch(x.batch, "normalised", x.data.shape, matrix.dtype)
             self._launch(
                 rows.normalise,
                 (x.count,),
@@ -234,13 +236,14 @@ class TritonKernels(Kernels):
                 out.data,
                 x,
                 matrix.data,
+                matrix.scales,
                 matrix.bias,
                 update if parts is None else None,
                 parts,
                 out.count_on_device,
             ),
             *(matrix.outputs, matrix.inputs, matrix.gated, add, splits),
-            *(tile.rows, tile.outputs, matmul.DEPTH),
+            *(tile.rows, tile.outputs, matmul.DEPTH, _TYPES[matrix.dtype]),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -308,7 +311,7 @@ class CublasKernels(TritonKernels):
         self, x: Tensor, matrix: Matrix, out: Rows, update: Tensor | None, add: bool
     ) -> None:
         size = (len(out.data), len(matrix.data))
-        parts = self._scratch(out.batch, "products", size, matrix.data.dtype)
+        parts = self._scratch(out.batch, "products", size, matrix.dtype)
         if out.count:
             self._cuda.library_matmul(parts[: out.count], x[: out.count], matrix.data)
         self._finish(parts, matrix, out, update, add)

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 
 from inferq_worker.kernels.cuda.sizes import next_power_of_2
+from inferq_worker.kernels.int8 import BLOCK
 from inferq_worker.kernels.interface import Matrix
 
-DEPTH = 64
+DEPTH = 2 * BLOCK
+_BLOCK = tl.constexpr(BLOCK)
 MAX_ROWS_APART = 128
 
 
@@ -38,7 +40,7 @@ def split_count(matrix: Matrix) -> int:
 
 
 def tiling(matrix: Matrix, rows: int, shared_bytes: int) -> Tiling:
-    itemsize = matrix.data.dtype.itemsize
+    itemsize = matrix.dtype.itemsize
     # fp32 has no tensor cores to feed.
     widest = 128 if itemsize == 2 else 32
     tile_rows = min(max(16, next_power_of_2(rows)), widest)
@@ -99,11 +101,29 @@ def _load_slice(
     return values
 
 
+@triton.jit
+def _widen(
+    numbers: tl.tensor,
+    scales: tl.tensor,
+    weight_rows: tl.tensor,
+    start: tl.tensor,
+    inputs: tl.constexpr,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    """A slice of int8 weights, which is two blocks deep."""
+    blocks: tl.constexpr = (inputs + _BLOCK - 1) // _BLOCK
+    first, own = start // _BLOCK, scales + weight_rows * blocks
+    near, far = tl.load(own + first), tl.load(own + tl.minimum(first + 1, blocks - 1))
+    scale = tl.where(tl.arange(0, depth)[None, :] < _BLOCK, near, far)
+    return numbers.to(tl.float32) * scale.to(tl.float32)
+
+
 @triton.jit(do_not_specialize_on_alignment=["count"])
 def multiply(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     update: tl.tensor,
     parts: tl.tensor,
@@ -116,6 +136,7 @@ def multiply(
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     depth: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> None:
     """With `parts` [rows, splits, outputs], each program leaves one part there for `finish`."""
     row_count, first_row = tl.load(count), tl.program_id(0) * tile_rows
@@ -134,10 +155,15 @@ def multiply(
                 start = tl.multiple_of((tl.program_id(2) + turn) * span + at, depth)
                 depths = start + tl.arange(0, depth)
                 left = _load_slice(weights, depths[None, :], inputs, depth)
+                if scales is not None:
+                    left = _widen(left, scales, weight_rows, start, inputs, depth).to(dtype)
                 right = _load_slice(x_rows, depths[:, None], inputs, depth).to(left.dtype)
                 part = tl.dot(left, right, part, input_precision="ieee")
                 if gated:
                     left = _load_slice(partners, depths[None, :], inputs, depth)
+                    if scales is not None:
+                        own = weight_rows + outputs
+                        left = _widen(left, scales, own, start, inputs, depth).to(dtype)
                     partner = tl.dot(left, right, partner, input_precision="ieee")
             total = part if splits == 1 else total + part
         if parts is None:

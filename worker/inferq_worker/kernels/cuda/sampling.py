@@ -28,6 +28,7 @@ _DRAWN_WORDS = tl.constexpr(DRAWN_WORDS)
     _POSITION,
     _EDITS_START,
     _EDIT_COUNT,
+    _LOGITS_ROW,
 ) = map(tl.constexpr, range(DRAW_WORDS))
 _MAX_TOP = tl.constexpr(MAX_TOP_LOGPROBS)
 _INFINITY = tl.constexpr(float("inf"))
@@ -207,7 +208,8 @@ def sample(
 ) -> None:
     """`draws` has a `DRAW` for each program, as 32-bit words, and then their edits."""
     row = tl.program_id(0).to(tl.int64)
-    draw, result, raw = draws + row * _DRAW_WORDS, drawn + row * _DRAWN_WORDS, all_logits + row * n
+    draw, result = draws + row * _DRAW_WORDS, drawn + row * _DRAWN_WORDS
+    raw = all_logits + tl.load(draw + _LOGITS_ROW).to(tl.int64) * n
     logits = raw
     if tl.load(draw + _EDIT_COUNT) > 0:
         logits = all_edited + row * n

@@ -22,7 +22,7 @@ class HostedDecoder(Model):
 
     def __init__(self, hosted: Hosted, context: int, vocab_size: int) -> None:
         self.kernels, self.dtype, self.vocab_size = hosted.kernels, hosted.dtype, vocab_size
-        self._hosted, self._module = hosted, hosted.module
+        self.hosted, self._module = hosted, hosted.module
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._module.forward).parameters
         tokens = torch.zeros(1, _TRACED_TOKENS, dtype=torch.long, device=self.kernels.device)
         calls = trace(self._module, lambda: self._module(input_ids=tokens, use_cache=False))
@@ -33,7 +33,7 @@ class HostedDecoder(Model):
         self._layers = [paged.causal(call, context) for call in calls]
 
     def progress(self) -> int:
-        return self._hosted.progress()
+        return self.hosted.progress()
 
     def bind(self, batch: Batch) -> tuple[Forward, Rows]:
         attention = paged.Paged(self.kernels, batch, self._first_call, self.dtype)

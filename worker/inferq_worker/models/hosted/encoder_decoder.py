@@ -25,6 +25,7 @@ from inferq_worker.scheduler.sequence import Step, unencoded
 
 class EncoderDecoder(Model):
     runtime = "transformers"
+    verifies_drafts = False
 
     def __init__(self, hosted: Hosted, context: int, vocab_size: int) -> None:
         self.kernels, self.dtype, self.vocab_size = hosted.kernels, hosted.dtype, vocab_size

@@ -25,7 +25,7 @@ class SequentialDecoder(Model):
     """Many recurrent caches go on by one token only, so a prompt runs whole, at its last chunk."""
 
     runtime = "per-sequence"
-    paged = False
+    paged = verifies_drafts = False
 
     def __init__(self, hosted: Hosted, vocab_size: int) -> None:
         self.kernels, self.dtype, self.vocab_size = hosted.kernels, hosted.dtype, vocab_size

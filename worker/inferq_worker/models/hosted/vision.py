@@ -85,5 +85,5 @@ class VisionDecoder(HostedDecoder):
                     used = int(marks[: first - image.start].sum())
                     places = np.flatnonzero(marks[first - image.start :]) + row + first - start
                     embedded[0, places] = image.rows[used : used + len(places)].to(embedded.dtype)
-            row += size
+            row += size + len(sequence.drafts)
         return {"inputs_embeds": embedded}

@@ -22,6 +22,24 @@ INLINE int any(ivec mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE void store_f16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0)); }
 
+#define INT8_ROWS 4
+#include "x86_dot.h"
+
+/* Older tools know neither the feature's name nor its encoding. */
+#if __GNUC__ >= 11
+INLINE int has_fast_dot(void) { return __builtin_cpu_supports("avxvnni"); }
+#define FAST_DOT "%{vex%} vpdpbusd %2, %1, %0"
+#else
+INLINE int has_fast_dot(void) { return 0; }
+#define FAST_DOT ""
+#endif
+
+INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
+    if (!fast) return sums + (ivec)dot_quads_avx2((__m256i)weights, (__m256i)x);
+    __asm__(FAST_DOT : "+x"(sums) : "x"((uvec)weights ^ 0x80808080u), "x"(x));
+    return sums;
+}
+
 #include "kernels.h"
 
 #if defined(__clang__)

@@ -6,7 +6,7 @@
 
 #define IQ_EXPORT __attribute__((visibility("default")))
 
-enum { IQ_BF16, IQ_F16, IQ_F32 };
+enum { IQ_BF16, IQ_F16, IQ_F32, IQ_I8 };
 enum { IQ_PACK, IQ_EMBED, IQ_GATHER, IQ_LINEAR, IQ_ROPE, IQ_ATTEND, IQ_SAMPLE, IQ_SHRINK, IQ_KINDS };
 
 enum { IQ_MAX_HEAD_DIM = 256, IQ_MAX_TOP_LOGPROBS = 20 };

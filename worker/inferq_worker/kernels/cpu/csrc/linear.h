@@ -2,6 +2,7 @@
  * of rows. `bias` is laid out like one line of each panel, without the interleaving. */
 #pragma once
 
+#include "int8.h"
 #include "lora.h"
 
 INLINE int64_t row_blocks(const iq_op *op) { return ceil_div(*op->rows, BLOCK_ROWS); }
@@ -62,9 +63,14 @@ static void linear_run(const iq_op *op, int64_t first, int64_t last, iq_scratch 
         int64_t first_row = tiles * block / blocks * TILE_ROWS;
         int rows = least(tiles * (block + 1) / blocks * TILE_ROWS, *op->rows) - first_row;
         int count = least(GROUP, least(last - first, panels - panel));
-        if (scratch->staged != block) stage_rows(op, first_row, rows, staged);
+        if (op->dtype == IQ_I8) {
+            if (scratch->staged != block) quantise_rows(op, first_row, rows, (input_block *)staged);
+            multiply_int8(op, rows, (input_block *)staged, panel, count, sums);
+        } else {
+            if (scratch->staged != block) stage_rows(op, first_row, rows, staged);
+            multiply_group(op, rows, staged, panel, count, sums);
+        }
         scratch->staged = block;
-        multiply_group(op, rows, staged, panel, count, sums);
         if (is_adapted(op)) expand_into(op, first_row, rows, panel, count, sums);
         finish_group(op, first_row, rows, panel, count, sums);
         first += count;

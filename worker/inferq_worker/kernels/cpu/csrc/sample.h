@@ -1,5 +1,5 @@
-/* One token from each row of logits in `x` [rows, n]. `weight` holds a `draw` for each row,
- * `index` the edits that those refer to, and `out` gets a `drawn` for each row. */
+/* Tokens from rows of logits in `x` [rows, n]. `weight` holds a `draw` for each token,
+ * `index` the edits that those refer to, and `out` gets a `drawn` for each. */
 #pragma once
 
 #include "edit.h"
@@ -10,7 +10,7 @@ typedef struct {
     int32_t top_k, top_logprobs; /* -1: no logprobs */
     uint32_t key_low, key_high;
     float temperature, greedy_from;
-    int32_t position, edits_start, edit_count;
+    int32_t position, edits_start, edit_count, logits_row;
 } draw;
 
 typedef struct {
@@ -142,8 +142,8 @@ static void sample_run(const iq_op *op, int64_t first, int64_t last, iq_scratch 
     int n = op->n;
     float *edited = scratch->memory;
     for (int64_t at = first; at < last; at++) {
-        const float *raw = (const float *)op->x + at * n;
         const draw *row = (const draw *)op->weight + at;
+        const float *raw = (const float *)op->x + (int64_t)row->logits_row * n;
         drawn *result = (drawn *)op->out + at;
         result->token = -1;
         if (!all_finite(raw, n)) continue;

@@ -1,0 +1,118 @@
+/* Rows times one panel of 8-bit weights.
+ *
+ * Weights and inputs both have a scale for each BLOCK of k. A block's products are summed as
+ * integers, which have no order to depend on, and the blocks are added in order as floats. A panel's
+ * block is BLOCK / 4 lines, each with four weights of every output, and then fp16 scales. */
+#pragma once
+
+#include "matrix.h"
+
+enum { BLOCK = 32, BLOCK_BYTES = (BLOCK + 2) * PANEL, INT8_AHEAD = 1536 /* bytes */ };
+
+typedef struct {
+    int8_t numbers[BLOCK];
+    float scale;
+    /* What the sums start from where the instruction takes the weights as unsigned, plus 128. */
+    int32_t offset;
+} input_block;
+
+INLINE void quantise_block(input_block *to, const float *x, int count) {
+    vec parts[BLOCK / LANES], peaks = splat(0);
+    UNROLL for (int v = 0; v < BLOCK / LANES; v++) {
+        parts[v] = load_some(x + v * LANES, count - v * LANES, 0);
+        /* As integers, sizes order as they do as floats, and NaN is the largest. */
+        ivec size = (ivec)parts[v] & 0x7fffffff;
+        peaks = choose(size > (ivec)peaks, (vec)size, peaks);
+    }
+    int32_t bits = 0, rounded[BLOCK], total = 0;
+    UNROLL for (int i = 0; i < LANES; i++) bits = ((ivec)peaks)[i] > bits ? ((ivec)peaks)[i] : bits;
+    float peak;
+    memcpy(&peak, &bits, sizeof peak);
+    float factor = peak > 1e-30f ? 127 / peak : 0;
+    UNROLL for (int v = 0; v < BLOCK / LANES; v++)
+        store(rounded + v * LANES, fused(parts[v], splat(factor), splat(0x1.8p23f)));
+    for (int i = 0; i < BLOCK; i++) to->numbers[i] = (int8_t)rounded[i];
+    for (int i = 0; i < BLOCK; i++) total += to->numbers[i];
+    to->scale = peak / 127;
+    to->offset = -128 * total;
+}
+
+/* `staged` is [rows, blocks]. */
+static void quantise_rows(const iq_op *op, int64_t first_row, int rows, input_block *staged) {
+    for (int r = 0; r < rows; r++) {
+        const float *x = (const float *)op->x + (first_row + r) * op->k;
+        float factor = op->norm ? inverse_rms(x, op->k, op->eps) : 1, scaled[BLOCK];
+        for (int at = 0; at < op->k; at += BLOCK, staged++) {
+            if (at + BLOCK > op->k) {
+                if (op->norm) scale_row(scaled, x + at, factor, op->norm + at, op->k - at);
+                quantise_block(staged, op->norm ? scaled : x + at, op->k - at);
+                continue;
+            }
+            if (op->norm) scale_row(scaled, x + at, factor, op->norm + at, BLOCK);
+            quantise_block(staged, op->norm ? scaled : x + at, BLOCK);
+        }
+    }
+}
+
+INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, const char *weights,
+                      float *sums, const char *ahead, size_t step) {
+    memset(sums, 0, rows * PANEL * sizeof(float));
+    for (int b = 0; b < blocks; b++, x++, weights += BLOCK_BYTES, ahead += step) {
+        ivec low[INT8_ROWS], high[INT8_ROWS];
+        UNROLL for (int r = 0; r < rows; r++)
+            low[r] = high[r] = (ivec){0} + (fast && FAST_DOT_IS_UNSIGNED ? x[r * blocks].offset : 0);
+        for (size_t at = 0; at < step; at += 64) __builtin_prefetch(ahead + at);
+        UNROLL for (int quad = 0; quad < BLOCK / 4; quad++) {
+            const char *line = weights + quad * 4 * PANEL;
+            ivec left = (ivec)load(line), right = (ivec)load(line + sizeof(vec));
+            UNROLL for (int r = 0; r < rows; r++) {
+                ivec input = (ivec)splat(((const float *)x[r * blocks].numbers)[quad]);
+                low[r] = dot_quads(fast, low[r], left, input);
+                high[r] = dot_quads(fast, high[r], right, input);
+                SETTLE(low[r]);
+                SETTLE(high[r]);
+            }
+        }
+        const char *scales = weights + BLOCK * PANEL;
+        vec left = load_f16(scales), right = load_f16(scales + 2 * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            float *to = sums + r * PANEL, scale = x[r * blocks].scale;
+            store(to, fused(__builtin_convertvector(low[r], vec), left * scale, load(to)));
+            to += LANES;
+            store(to, fused(__builtin_convertvector(high[r], vec), right * scale, load(to)));
+        }
+    }
+}
+
+/* The tiles share out the fetching of the next panel. */
+INLINE void int8_panel(int fast, int rows, const input_block *x, int blocks, const char *weights,
+                       float *sums) {
+    int tiles = ceil_div(rows, INT8_ROWS);
+    size_t step = ceil_div(BLOCK_BYTES, tiles);
+    const char *ahead = weights + (tiles == 1 ? INT8_AHEAD : (size_t)blocks * BLOCK_BYTES);
+    for (; tiles; tiles--, ahead += step * blocks) {
+        int tile = ceil_div(rows, tiles);
+        switch (tile) {
+#define CASE(ROWS)                                                                         \
+    case ROWS:                                                                             \
+        if (ROWS <= INT8_ROWS) int8_tile(ROWS, fast, x, blocks, weights, sums, ahead, step); \
+        break;
+            EACH_ROW_COUNT(CASE)
+#undef CASE
+        }
+        rows -= tile;
+        x += tile * blocks;
+        sums += tile * PANEL;
+    }
+}
+
+/* `sums` is [panels, rows, PANEL]. */
+static __attribute__((noinline)) void multiply_int8(const iq_op *op, int rows, const input_block *x,
+                                                    int64_t first_panel, int panels, float *sums) {
+    int blocks = ceil_div(op->k, BLOCK), fast = has_fast_dot();
+    for (int p = 0; p < panels; p++, sums += rows * PANEL) {
+        const char *weights = (const char *)op->weight + (first_panel + p) * blocks * BLOCK_BYTES;
+        if (fast) int8_panel(1, rows, x, blocks, weights, sums);
+        else int8_panel(0, rows, x, blocks, weights, sums);
+    }
+}

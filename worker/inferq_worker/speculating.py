@@ -1,0 +1,57 @@
+"""The speculation that the options ask for."""
+
+from typing import Any, NamedTuple
+
+from inferq.errors import InferqError
+from inferq_worker.models.decoder import Decoder
+from inferq_worker.models.interface import Model
+from inferq_worker.runner.drafters import Drafter, SelfDrafter
+from inferq_worker.scheduler.gate import Gate, OpenGate
+from inferq_worker.scheduler.ngram import continue_match
+from inferq_worker.scheduler.policy import Limits
+from inferq_worker.scheduler.speculation import Drafting, Speculation
+from inferq_worker.settings import ModelOptions, given_model_options
+
+
+class Speculating(NamedTuple):
+    method: str
+    speculation: Speculation
+    drafter: Drafter | None
+    # Rows that sample, beyond one for each sequence.
+    rows: int
+
+
+def plan_speculation(
+    model: Model, options: ModelOptions, limits: Limits, length: int
+) -> Speculating:
+    # By default, only where it is known to change no bit, and has been measured not to lose.
+    measured = model.recordable and model.kernels.exact and not model.kernels.overlaps
+    method = options.speculate or ("ngram" if measured else "off")
+    if method == "off":
+        for name in given_model_options(options).keys() & {"max_draft_tokens", "speculation_gate"}:
+            raise InferqError(f"--{name.replace('_', '-')} needs --speculate")
+        return Speculating(method, Speculation(), None, 0)
+    if not model.verifies_drafts:
+        raise InferqError(f"--speculate {method} is for decoders that run continuously batched")
+    drafter: Drafter | None = None
+    if method == "self":
+        drafter = _self_drafter(model, options, limits, length)
+    elif method == "mtp":
+        from inferq_worker.runner.mtp import MtpDrafter
+
+        hosted: Any = model
+        drafter = MtpDrafter(hosted.hosted, model.vocab_size, limits.max_batch_size)
+    rows = min(options.max_draft_tokens or max(32, limits.max_batch_size), limits.max_batch_tokens)
+    gate = Gate() if options.speculation_gate else OpenGate()
+    propose = drafter.propose if drafter else continue_match
+    return Speculating(method, Drafting(propose, gate, rows), drafter, rows)
+
+
+def _self_drafter(model: Model, options: ModelOptions, limits: Limits, length: int) -> Drafter:
+    if not isinstance(model, Decoder):
+        raise InferqError("--speculate self is for models on the native path")
+    layers = options.draft_layers or model.shape.layers * 2 // 3
+    if not 0 < layers < model.shape.layers:
+        raise InferqError(f"--draft-layers must be fewer than the model's {model.shape.layers}")
+    size = limits.max_batch_size
+    return SelfDrafter(model, model.kernels.batch(size, size, length, options.block_size), layers)
