@@ -30,14 +30,13 @@ static void store_f16(void *p, vec x) {
 }
 
 #define INT8_ROWS 10
-#define FAST_DOT_IS_UNSIGNED 1
 
 static int has_fast_dot(void) { return 1; }
 
 /* As VNNI's instruction: unsigned bytes times signed ones. */
 static ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
     for (int i = 0; i < 4 * LANES; i++)
-        sums[i / 4] += (((uint8_t *)&weights)[i] ^ 0x80) * ((int8_t *)&x)[i];
+        sums[i / 4] += ((uint8_t *)&weights)[i] * ((int8_t *)&x)[i];
     return sums;
 }
 

@@ -22,8 +22,7 @@ INLINE int any(ivec mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE void store_f16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0)); }
 
-#define INT8_ROWS 4
-#include "x86_dot.h"
+#define INT8_ROWS 5
 
 /* Older tools know neither the feature's name nor its encoding. */
 #if __GNUC__ >= 11
@@ -35,9 +34,12 @@ INLINE int has_fast_dot(void) { return 0; }
 #endif
 
 INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
-    if (!fast) return sums + (ivec)dot_quads_avx2((__m256i)weights, (__m256i)x);
-    __asm__(FAST_DOT : "+x"(sums) : "x"((uvec)weights ^ 0x80808080u), "x"(x));
-    return sums;
+    if (fast) {
+        __asm__(FAST_DOT : "+x"(sums) : "x"(weights), "x"(x));
+        return sums;
+    }
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+    return sums + (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
 #include "kernels.h"

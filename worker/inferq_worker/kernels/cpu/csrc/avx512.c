@@ -5,9 +5,9 @@
 #include "vector.h"
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,fma"))), apply_to = function)
 #else
-#pragma GCC target("avx512f,fma")
+#pragma GCC target("avx512f,avx512bw,fma")
 #endif
 
 #define ISA iq_avx512
@@ -23,20 +23,16 @@ INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p
 INLINE void store_f16(void *p, vec x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, 0)); }
 
 #define INT8_ROWS 10
-#include "x86_dot.h"
 
 INLINE int has_fast_dot(void) { return __builtin_cpu_supports("avx512vnni"); }
 
 INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
     if (fast) {
-        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"((uvec)weights ^ 0x80808080u), "v"(x));
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
         return sums;
     }
-    /* Every lane of `x` is the same. */
-    __m256i input = _mm512_castsi512_si256((__m512i)x);
-    __m256i low = dot_quads_avx2(_mm512_castsi512_si256((__m512i)weights), input);
-    __m256i high = dot_quads_avx2(_mm512_extracti64x4_epi64((__m512i)weights, 1), input);
-    return sums + (ivec)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
+    __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
+    return sums + (ivec)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
 }
 
 #include "kernels.h"

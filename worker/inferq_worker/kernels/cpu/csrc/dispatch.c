@@ -10,7 +10,7 @@ const iq_isa *iq_isa_find(const char *name) {
     /* Every processor with AVX2 also has F16C. */
     int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (!strcmp(name, "avx2") && avx2) return &iq_avx2;
-    if (!strcmp(name, "avx512") && avx2 && __builtin_cpu_supports("avx512f")) return &iq_avx512;
+    if (!strcmp(name, "avx512") && avx2 && __builtin_cpu_supports("avx512bw")) return &iq_avx512;
 #elif defined(__aarch64__)
     if (!strcmp(name, "neon")) return &iq_neon;
 #endif

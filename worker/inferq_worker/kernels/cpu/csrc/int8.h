@@ -2,17 +2,21 @@
  *
  * Weights and inputs both have a scale for each BLOCK of k. A block's products are summed as
  * integers, which have no order to depend on, and the blocks are added in order as floats. A panel's
- * block is BLOCK / 4 lines, each with four weights of every output, and then fp16 scales. */
+ * block is BLOCK / 4 lines, each with four weights of every output, and then fp16 scales.
+ *
+ * x86 multiplies unsigned bytes by signed ones, so weights are stored plus 128. Without VNNI it adds
+ * two products with saturation at 16 bits, so inputs go up to 64 only. Full bytes would take a third
+ * multiply, or twice as many, and end up hardly faster than floats. */
 #pragma once
 
 #include "matrix.h"
 
-enum { BLOCK = 32, BLOCK_BYTES = (BLOCK + 2) * PANEL, INT8_AHEAD = 1536 /* bytes */ };
+enum { BLOCK = 32, BLOCK_BYTES = (BLOCK + 2) * PANEL, MAX_INPUT = 64, INT8_AHEAD = 1536 };
 
 typedef struct {
     int8_t numbers[BLOCK];
     float scale;
-    /* What the sums start from where the instruction takes the weights as unsigned, plus 128. */
+    /* What the sums start from, to take the 128 out again. */
     int32_t offset;
 } input_block;
 
@@ -28,12 +32,15 @@ INLINE void quantise_block(input_block *to, const float *x, int count) {
     UNROLL for (int i = 0; i < LANES; i++) bits = ((ivec)peaks)[i] > bits ? ((ivec)peaks)[i] : bits;
     float peak;
     memcpy(&peak, &bits, sizeof peak);
-    float factor = peak > 1e-30f ? 127 / peak : 0;
+    float factor = peak > 1e-30f ? MAX_INPUT / peak : 0;
     UNROLL for (int v = 0; v < BLOCK / LANES; v++)
         store(rounded + v * LANES, fused(parts[v], splat(factor), splat(0x1.8p23f)));
     for (int i = 0; i < BLOCK; i++) to->numbers[i] = (int8_t)rounded[i];
     for (int i = 0; i < BLOCK; i++) total += to->numbers[i];
-    to->scale = peak / 127;
+    to->scale = peak / MAX_INPUT;
+#if defined(DOT_IS_SIGNED)
+    total = 0;
+#endif
     to->offset = -128 * total;
 }
 
@@ -56,11 +63,13 @@ static void quantise_rows(const iq_op *op, int64_t first_row, int rows, input_bl
 
 INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, const char *weights,
                       float *sums, const char *ahead, size_t step) {
-    memset(sums, 0, rows * PANEL * sizeof(float));
+    vec zero = splat(0);
+    /* Or the compiler makes this a call that costs as much as a block. */
+    SETTLE(zero);
+    UNROLL for (int i = 0; i < 2 * rows; i++) store(sums + i * LANES, zero);
     for (int b = 0; b < blocks; b++, x++, weights += BLOCK_BYTES, ahead += step) {
         ivec low[INT8_ROWS], high[INT8_ROWS];
-        UNROLL for (int r = 0; r < rows; r++)
-            low[r] = high[r] = (ivec){0} + (fast && FAST_DOT_IS_UNSIGNED ? x[r * blocks].offset : 0);
+        UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = (ivec){0} + x[r * blocks].offset;
         for (size_t at = 0; at < step; at += 64) __builtin_prefetch(ahead + at);
         UNROLL for (int quad = 0; quad < BLOCK / 4; quad++) {
             const char *line = weights + quad * 4 * PANEL;

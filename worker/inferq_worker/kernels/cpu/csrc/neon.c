@@ -21,7 +21,7 @@ INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vl
 INLINE void store_f16(void *p, vec x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
 #define INT8_ROWS 8
-#define FAST_DOT_IS_UNSIGNED 0
+#define DOT_IS_SIGNED
 
 #if defined(HWCAP_ASIMDDP)
 INLINE int has_fast_dot(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
@@ -30,7 +30,7 @@ INLINE int has_fast_dot(void) { return 0; }
 #endif
 
 INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
-    int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x;
+    int8x16_t a = (int8x16_t)((uvec)weights ^ 0x80808080u), b = (int8x16_t)x;
     if (fast) {
         __asm__(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
         return sums;
