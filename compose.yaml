@@ -1,5 +1,6 @@
-# docker compose up              Redis, a CPU worker and the side jobs
-# docker compose up worker-gpu   Redis and a GPU worker
+# docker compose up                        Redis, a CPU worker, the side jobs and the gateway
+# docker compose --profile monitoring up   the same, with Prometheus and Grafana
+# docker compose up worker-gpu             Redis and a GPU worker
 name: inferq
 
 x-worker: &worker
@@ -7,6 +8,9 @@ x-worker: &worker
     INFERQ_REDIS: redis://redis:6379
     INFERQ_MODEL: ${INFERQ_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
     INFERQ_ADAPTER_DIR: /adapters
+    INFERQ_METRICS_HOST: 0.0.0.0
+    INFERQ_METRICS_PORT: "9400"
+    INFERQ_API_KEYS:
     INFERQ_WEBHOOK_HOSTS:
     INFERQ_WEBHOOK_SECRET:
     HF_TOKEN:
@@ -35,6 +39,10 @@ services:
 
   worker:
     <<: *worker
+    healthcheck: &ready
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9400/readyz')"]
+      interval: 10s
+      start_period: 10m
     build: &cpu-image
       context: .
       dockerfile: ops/Dockerfile
@@ -48,9 +56,43 @@ services:
     build: *cpu-image
     command: [jobs]
 
+  gateway:
+    <<: *worker
+    build: *cpu-image
+    command: [gateway, --host, 0.0.0.0]
+    ports:
+      - 127.0.0.1:8000:8000
+    stop_grace_period: 30s
+
+  exporter:
+    <<: *worker
+    profiles: [monitoring]
+    build: *cpu-image
+    command: [exporter, --metrics-port, "9401"]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    volumes:
+      - ./ops/prometheus:/etc/prometheus:ro
+    ports:
+      - 127.0.0.1:9090:9090
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+    volumes:
+      - ./ops/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./ops/grafana/dashboard.json:/var/lib/grafana/dashboards/inferq.json:ro
+    ports:
+      - 127.0.0.1:3000:3000
+
   worker-gpu:
     <<: *worker
     profiles: [gpu]
+    healthcheck: *ready
     command: [worker, --device, cuda, --gpu-lease-dir, /models/gpu-leases]
     build:
       context: .

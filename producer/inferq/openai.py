@@ -1,6 +1,7 @@
 """OpenAI's request and response bodies, to and from ours. Most fields have the same name."""
 
 import time
+from collections.abc import Container
 from typing import Any
 
 import msgspec
@@ -27,8 +28,8 @@ _EFFORTS = {"none": 0, "minimal": 64, "low": 512, "medium": 2048, "high": 8192}
 _REASONS = {"stop": "stop", "tool_calls": "tool_calls"}
 
 
-def to_request(url: object, body: object, own_model: str) -> Body:
-    """Any model but the queue's own is an adapter."""
+def to_request(url: object, body: object, adapters: Container[str]) -> Body:
+    """A model that is none of the queue's adapters is left for the worker to check."""
     if url not in (CHAT, COMPLETIONS, EMBEDDINGS):
         raise _refusal("url", f"must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS}")
     if not isinstance(body, dict):
@@ -39,10 +40,10 @@ def to_request(url: object, body: object, own_model: str) -> Body:
             raise _refusal(name, "is not supported", "unsupported")
     for name in fields.keys() & {"id", "task"}:
         raise _refusal(name, "unknown field")
-    if (model := fields.pop("model", own_model)) != own_model:
+    if str(fields.get("model", "")).partition("@")[0] in adapters:
         if "adapter" in fields:
             raise _refusal("adapter", "cannot be combined with an adapter as the model")
-        fields["adapter"] = model
+        fields["adapter"] = fields.pop("model")
     if labels := {name: fields.pop(name) for name in _LABELS if name in fields}:
         fields["metadata"] = labels
     fields.pop("stream_options", None)
@@ -81,20 +82,24 @@ def _embedding(fields: Body) -> Body:
     return fields | {"task": "embed"}
 
 
-def response_body(url: str, body: Body, done: Done, model: str = "") -> Body:
-    head = {"model": body.get("model") or model, "usage": usage_body(done.usage)}
+def response_body(url: str, body: Body, done: Done) -> Body:
+    head = {"model": body.get("model") or "", "usage": usage_body(done.usage)}
     if url == EMBEDDINGS:
         vectors = enumerate(done.embeddings or ())
         data = [{"object": "embedding", "index": i, "embedding": v} for i, v in vectors]
         return head | {"object": "list", "data": data}
-    own = Choice(index=0, **{f: getattr(done, f) for f in Choice.__struct_fields__ if f != "index"})
     shape = _chat_choice if url == CHAT else _text_choice
     return head | {
         "id": done.id,
         "object": "chat.completion" if url == CHAT else "text_completion",
         "created": int(time.time()),
-        "choices": [shape(choice) for choice in done.choices or [own]],
+        "choices": [shape(choice) for choice in choices_of(done)],
     }
+
+
+def choices_of(done: Done) -> list[Choice]:
+    own = {name: getattr(done, name) for name in Choice.__struct_fields__ if name != "index"}
+    return done.choices or [Choice(index=0, **own)]
 
 
 def usage_body(usage: Usage) -> Body:

@@ -14,13 +14,23 @@ from inferq.connection import Backoff, Endpoint, may_pass
 from inferq.errors import (
     BacklogFullError,
     IdConflictError,
+    InferqError,
     NoWorkerError,
     RequestLostError,
     WaitTimeoutError,
     error_from_event,
 )
 from inferq.keys import FIELD, Keys, stream_of
-from inferq.protocol import NORMAL_CLASS, Done, Error, Event, Start, Token, WorkerStatus
+from inferq.protocol import (
+    NORMAL_CLASS,
+    Done,
+    Error,
+    Event,
+    Start,
+    Token,
+    WantedAdapters,
+    WorkerStatus,
+)
 from inferq.ticket import Ticket
 
 Entry = tuple[bytes, Mapping[bytes, bytes]]
@@ -152,6 +162,13 @@ def live_workers(statuses: Mapping[bytes, bytes], now: float) -> dict[str, Worke
         if status.expires_at > now:
             workers[name.decode()] = status
     return workers
+
+
+def read_wanted(stored: bytes | None) -> WantedAdapters:
+    try:
+        return msgspec.json.decode(stored or b"{}", type=WantedAdapters)
+    except msgspec.DecodeError as error:
+        raise InferqError(f"the queue's `adapters` key is damaged: {error}") from None
 
 
 def check_backlog(keys: Keys, backlog: int, limit: int) -> None:

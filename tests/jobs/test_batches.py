@@ -89,7 +89,7 @@ def test_both_formats_bad_lines_a_lost_entry_and_a_cancel(fleet, tmp_path, redis
     assert (answer["custom_id"], choice["finish_reason"]) == ("c", "length")
     assert [isinstance(e["token"], str) for e in choice["logprobs"]["content"]] == [True, True]
     assert images["error"]["message"].startswith("line 6: url:")
-    assert stranger["error"]["code"] == "unknown_adapter"
+    assert stranger["error"]["param"] == "model"
     assert completion["response"]["body"]["usage"]["completion_tokens"] == 16
     assert json.loads(fleet.inferq("batch", "status", batch, "--json"))["failed"] == 4
 

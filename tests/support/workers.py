@@ -7,9 +7,17 @@ import sys
 from pathlib import Path
 
 from inferq import Client
-from support import wait_for
+from support import fetch, wait_for
+from support.servers import free_port
 
 SCRIPTED = Path(__file__).with_name("scripted.py")
+
+
+def _flags(options):
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
+    ]
 
 
 class WorkerProcess(subprocess.Popen):
@@ -43,7 +51,7 @@ class Fleet:
             "device": "cpu",
             **options,
         }
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        flags = _flags(options)
         environment = {"INFERQ_REDIS": url or self.url, "SCRIPT": json.dumps(script or {})}
         log_path = self.folder / f"worker-{len(self.workers)}.log"
         worker = WorkerProcess([sys.executable, *program, "worker", *flags], environment, log_path)
@@ -51,13 +59,39 @@ class Fleet:
         return worker
 
     def start_jobs(self, **options):
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-        command = [sys.executable, "-m", "inferq", "jobs", "--queue", self.queue, *flags]
-        log_path = self.folder / f"jobs-{len(self.workers)}.log"
-        self.workers.append(jobs := WorkerProcess(command, {"INFERQ_REDIS": self.url}, log_path))
+        jobs = self._spawn("jobs", options)
         wait_for(lambda: jobs.logged("ready") or jobs.poll() is not None)
         assert jobs.poll() is None, jobs.log
         return jobs
+
+    def start_fake(self, rules=None, **options):
+        if rules is not None:
+            options["fake_script"] = self.folder / "script.json"
+            options["fake_script"].write_text(json.dumps(rules))
+        worker = self._spawn("worker", {"fake": True, **options})
+        self.wait_state(worker, "ready")
+        return worker
+
+    def start_gateway(self, **options):
+        """Returns its address."""
+        return self._listening("gateway", "port", options)
+
+    def start_exporter(self):
+        return self._listening("exporter", "metrics_port", {})
+
+    def _listening(self, command, port_option, options):
+        port = free_port()
+        process = self._spawn(command, {port_option: port, **options})
+        address = f"http://127.0.0.1:{port}"
+        wait_for(lambda: fetch(address) or process.poll() is not None)
+        assert process.poll() is None, process.log
+        return address
+
+    def _spawn(self, name, options):
+        command = [sys.executable, "-m", "inferq", name, "--queue", self.queue, *_flags(options)]
+        log_path = self.folder / f"{name}-{len(self.workers)}.log"
+        self.workers.append(WorkerProcess(command, {"INFERQ_REDIS": self.url}, log_path))
+        return self.workers[-1]
 
     def start(self, count=None, **options):
         """Launches one worker, or a list of `count`, and waits until they are ready."""

@@ -3,7 +3,10 @@
 import importlib.util
 import os
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from inferq.cli.options import Command
 from inferq.cli.terminal import complain
@@ -16,10 +19,11 @@ if TYPE_CHECKING:
     from inferq_worker.models.files import ModelFiles
 
 
-def _require_extra() -> None:
-    for package in ("torch", "transformers", "structlog", "psutil", "jinja2", "llguidance", "rq"):
+def _require_extra(extra: str = "worker") -> None:
+    packages = ["structlog", "jinja2", "llguidance", "numpy", "PIL", "tokenizers"]
+    for package in packages + ["torch", "transformers", "psutil", "rq"] * (extra == "worker"):
         if not importlib.util.find_spec(package):
-            raise InferqError(f"{package} is missing: install inferq with its [worker] extra")
+            raise InferqError(f"{package} is missing: install inferq with its [{extra}] extra")
 
 
 def load_real_model(files: "ModelFiles", options: WorkerOptions) -> "LoadedModel":
@@ -31,16 +35,20 @@ def load_real_model(files: "ModelFiles", options: WorkerOptions) -> "LoadedModel
 
 def worker(options: WorkerOptions) -> None:
     """Serve a queue with a model."""
-    if not options.model:
+    if not (options.model or options.fake):
         raise InferqError("--model is required: a hub name or a folder")
-    _require_extra()
+    _require_extra("fake" if options.fake else "worker")
+    from inferq_worker.fake.model import open_fake
     from inferq_worker.logs import configure_logs
+    from inferq_worker.service.models import Opener, open_files
     from inferq_worker.service.worker import Worker
 
+    options = replace(options, model=options.model or "fake")
+    open_model: Opener = open_fake if options.fake else partial(open_files, load_real_model)
     configure_logs(options.log_level, options.log_format)
     status = 0
     try:
-        Worker(options, load_real_model).run()
+        Worker(options, open_model).run()
     except InferqError as error:
         complain(str(error))
         status = 1

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, structs
 
-from inferq.cli.options import Count, QueueOptions, about
+from inferq.cli.options import Count, Port, QueueOptions, about
 from inferq.errors import InferqError
 from inferq.protocol import CLASS_PATTERN
 from inferq_worker.intake.profile import Rules
@@ -24,6 +24,8 @@ _Device = Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _Slots = Annotated[int, Meta(ge=0, le=256)]
 _Speculate = Literal["off", "ngram", "self", "mtp"]
+_Url = Annotated[str, Meta(pattern=r"^https?://\S+$")]
+_LOOPBACK = "127.0.0.1"
 _Task = Literal["generate", "embed"]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
 _Fraction = Annotated[float, Meta(gt=0, le=1)]
@@ -110,6 +112,14 @@ class WorkerOptions(ModelOptions, kw_only=True):
     log_format: Annotated[LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
     classes: Annotated[str, about("The classes to serve, with their weights.")] = _CLASSES
     telemetry: Annotated[bool, about("Lanes, phases and metrics. On by default.")] = True
+    metrics_port: Annotated[Port | None, about("The port of /metrics, /livez and /readyz.")] = None
+    metrics_host: Annotated[str, about("The address of that port.")] = _LOOPBACK
+    otlp_endpoint: Annotated[_Url | None, about("An OpenTelemetry collector, over HTTP.")] = None
+
+    fake: Annotated[bool, about("Give scripted answers, with no model.")] = False
+    fake_script: Annotated[str | None, about("A JSON file of such answers.")] = None
+    fake_step_ms: Annotated[_Seconds, about("The time that each of its tokens takes.")] = 2
+
     adapter_dir: Annotated[str | None, about("The folder that local adapters are under.")] = None
     max_adapter_bytes: Annotated[_Bytes, about("The largest adapter to keep in Redis.")] = 256 << 20
 
@@ -125,8 +135,15 @@ class WorkerOptions(ModelOptions, kw_only=True):
         super().__post_init__()
         if self.adapter_dir and not Path(self.adapter_dir).is_dir():
             raise InferqError(f"--adapter-dir {self.adapter_dir} is not a folder")
-        if self.adapter_dir and not self.adapter_slots:
-            raise InferqError("--adapter-dir needs --adapter-slots above 0")
+        for name, works, need in (
+            ("adapter_dir", self.adapter_slots and not self.fake, "a model with --adapter-slots"),
+            ("metrics_host", self.metrics_port, "--metrics-port"),
+            ("fake_script", self.fake, "--fake"),
+            ("fake_step_ms", self.fake, "--fake"),
+        ):
+            default = next(field.default for field in structs.fields(self) if field.name == name)
+            if getattr(self, name) != default and not works:
+                raise InferqError(f"--{name.replace('_', '-')} needs {need}")
 
     def rules(self) -> Rules:
         def pair(markers: str | None) -> tuple[str, str] | None:

@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-import msgspec
-
 from inferq.adapters import Adapters
 from inferq.cli.fleet import ControlOptions, Wait, show_acks
 from inferq.cli.options import Command, QueueOptions, about, argument
@@ -11,7 +9,8 @@ from inferq.cli.terminal import printable
 from inferq.client import Client
 from inferq.connection import Endpoint
 from inferq.keys import Keys
-from inferq.protocol import BASE_ADAPTER, WantedAdapters
+from inferq.protocol import BASE_ADAPTER
+from inferq.reading import read_wanted
 
 _SOURCE = "A hub name, or a folder under --adapter-dir."
 
@@ -61,8 +60,7 @@ def check(options: CheckOptions) -> None:
 def list_adapters(options: QueueOptions) -> None:
     """Show the wanted versions, and those that each worker serves."""
     with Endpoint(options.redis).session() as redis:
-        stored = redis.get(Keys(options.queue).adapters) or b"{}"
-    wanted = msgspec.json.decode(stored, type=WantedAdapters)
+        wanted = read_wanted(redis.get(Keys(options.queue).adapters))
     print(f"wanted: {wanted.active or BASE_ADAPTER} is active")
     for name, history in wanted.adapters.items():
         now, *earlier = history.versions

@@ -1,8 +1,11 @@
 """`inferq ask`."""
 
+import importlib
 import json
 import sys
-from contextlib import closing
+import uuid
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from typing import Annotated
 
 import msgspec
@@ -10,14 +13,16 @@ import msgspec
 from inferq.cli.options import Command, QueueOptions, about, argument
 from inferq.cli.terminal import complain, printable
 from inferq.client import Client
-from inferq.errors import InferqError, NoWorkerError
+from inferq.errors import InferqError, NoWorkerError, RequestError
 from inferq.protocol import NORMAL_CLASS, Done, Token
 
 _WORKER_WAIT_S = 3
 
 
 class AskOptions(QueueOptions, kw_only=True):
-    text: Annotated[str, argument("The question, in quotes, or - for standard input.")]
+    text: Annotated[
+        str | None, argument("The question, or - for standard input. With none, a chat.")
+    ] = None
     system: Annotated[str | None, about("A system message.")] = None
     raw: Annotated[bool, about("Continue the text, with no chat template.")] = False
     max_tokens: Annotated[int | None, about("The longest answer.")] = None
@@ -28,37 +33,72 @@ class AskOptions(QueueOptions, kw_only=True):
 
 
 def ask(options: AskOptions) -> None:
-    """Send one request and print its stream."""
-    with Client(options.redis, options.queue, worker_wait=_WORKER_WAIT_S) as client:
-        ticket = client.submit(
-            _input(options),
-            max_tokens=options.max_tokens,
-            temperature=options.temperature,
-            seed=options.seed,
-            request_class=options.request_class,
-        )
-        try:
-            with closing(client.stream(ticket)) as events:
-                for event in events:
-                    _show(event, options.json)
-        except NoWorkerError:
-            client.cancel(ticket)
-            raise
-
-
-def _input(options: AskOptions) -> dict[str, object]:
-    text = options.text
-    if text == "-":
-        try:
-            text = sys.stdin.buffer.read().decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InferqError(f"standard input is not UTF-8, at byte {error.start}") from None
+    """Send one request and print its stream, or hold a conversation."""
+    if options.raw and (options.system or options.text is None):
+        raise InferqError("--raw leaves the chat template out, so it takes TEXT and no --system")
     messages = [{"role": "system", "content": options.system}] if options.system else []
-    if not options.raw:
-        return {"messages": [*messages, {"role": "user", "content": text}]}
-    if messages:
-        raise InferqError("--system needs the chat template, which --raw leaves out")
-    return {"prompt": text}
+    with Client(options.redis, options.queue, worker_wait=_WORKER_WAIT_S) as client:
+        if options.text is None:
+            return _converse(client, options, messages)
+        text = _read_input() if options.text == "-" else options.text
+        chat = {"messages": [*messages, {"role": "user", "content": text}]}
+        _answer(client, options, {"prompt": text} if options.raw else chat, [])
+    return None
+
+
+def _converse(client: Client, options: AskOptions, messages: list[dict[str, str]]) -> None:
+    """Ctrl-C ends an answer, and Ctrl-D the conversation."""
+    if interactive := sys.stdin.isatty():
+        # Importing it gives `input` its editing and history.
+        with suppress(ImportError):
+            importlib.import_module("readline")
+    session = uuid.uuid4().hex
+    while True:
+        try:
+            question = {"role": "user", "content": input("> " if interactive else "")}
+        except EOFError:
+            return
+        if not question["content"].strip():
+            continue
+        pieces: list[str] = []
+        try:
+            _answer(
+                client, options, {"messages": [*messages, question], "session": session}, pieces
+            )
+        except KeyboardInterrupt:
+            print()
+        except RequestError as error:
+            complain(str(error))
+            continue
+        messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _answer(
+    client: Client, options: AskOptions, fields: Mapping[str, object], pieces: list[str]
+) -> None:
+    ticket = client.submit(
+        fields,
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        seed=options.seed,
+        request_class=options.request_class,
+    )
+    try:
+        with closing(client.stream(ticket)) as events:
+            for event in events:
+                _show(event, options.json)
+                if isinstance(event, Token) and event.part == "content":
+                    pieces.append(event.text)
+    except NoWorkerError:
+        client.cancel(ticket)
+        raise
+
+
+def _read_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InferqError(f"standard input is not UTF-8, at byte {error.start}") from None
 
 
 def _show(event: object, as_json: bool) -> None:

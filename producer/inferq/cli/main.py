@@ -5,7 +5,20 @@ from importlib.metadata import entry_points
 
 import typer
 
-from inferq.cli import adapter, ask, batch, bench, dead, fleet, status
+from inferq.cli import (
+    adapter,
+    ask,
+    batch,
+    bench,
+    dead,
+    doctor,
+    exporter,
+    fleet,
+    gateway,
+    schema,
+    status,
+    top,
+)
 from inferq.cli.options import Command
 from inferq.cli.terminal import complain
 from inferq.errors import InferqError
@@ -22,16 +35,9 @@ def all_commands() -> list[Command]:
     extras = [
         command for point in entry_points(group="inferq.commands") for command in point.load()
     ]
-    return [
-        *extras,
-        ask.COMMAND,
-        bench.COMMAND,
-        status.COMMAND,
-        *fleet.COMMANDS,
-        *adapter.COMMANDS,
-        *batch.COMMANDS,
-        *dead.COMMANDS,
-    ]
+    singles = (ask, gateway, status, top, doctor, exporter, bench, schema)
+    groups = (*fleet.COMMANDS, *adapter.COMMANDS, *batch.COMMANDS, *dead.COMMANDS)
+    return [*extras, *(module.COMMAND for module in singles), *groups]
 
 
 def build_app() -> typer.Typer:

@@ -18,6 +18,7 @@ from inferq.errors import InferqError
 
 _ARGUMENT = {"argument": True}
 
+Port = Annotated[int, Meta(ge=1, le=65_535)]
 Count = Annotated[int, Meta(ge=1, le=2**30)]
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from inferq.errors import InferqError
 from inferq.protocol import VERSION, WantedAdapters
+from inferq.reading import read_wanted
 from inferq_worker.adapters.sources import AdapterError, Content
 from inferq_worker.broker.link import Link
 
@@ -130,10 +131,7 @@ class AdapterStore:
 
 
 def _decode(stored: bytes | None) -> WantedAdapters | None:
-    try:
-        wanted = None if stored is None else msgspec.json.decode(stored, type=WantedAdapters)
-    except msgspec.DecodeError as error:
-        raise InferqError(f"the queue's `adapters` key is damaged: {error}") from None
+    wanted = None if stored is None else read_wanted(stored)
     if wanted and wanted.v > VERSION:
         raise InferqError("the queue's `adapters` key is of a later release")
     return wanted

@@ -119,7 +119,6 @@ class Admission:
         claim.inherited = claim.sent = len(stored_events)
         claim.events = [event.decode() for event in stored_events]
         if record is None:
-            log.info("answered by intake", request=claim.id)
             return self._outbox.end(claim, claim.ending_with(prepared.answer or ""))
         claim.prompt_tokens, claim.choices = record.prompt_tokens, record.sequences
         waited_s = max(0, now_ms - int(claim.entry.partition("-")[0])) / 1000
@@ -129,6 +128,7 @@ class Admission:
         if stored_events:
             tokens = [_decode_token(event) for event in stored_events[1:]]
             job.history = [(t.index or 0, _pick(t)) for t in tokens if t.token_ids]
+            self._outbox.outcomes.takeovers += 1
             log.info("taking over", request=claim.id, tokens=len(tokens), attempts=attempts)
         if refusal := self._obstacle(claim, job, stored_fingerprint.decode()):
             seq = 1 if claim.blocking else claim.inherited + 1

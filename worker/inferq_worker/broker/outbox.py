@@ -4,14 +4,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import structlog
 
+from inferq.keys import class_of
 from inferq.protocol import Done, Error, Event
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
+from inferq_worker.broker.outcomes import Outcome, Outcomes
 from inferq_worker.job import Emission, Job
 
 log = structlog.get_logger()
@@ -23,6 +25,7 @@ _MAX_EVENTS = 4096
 # Its quotes would be escaped inside a string.
 _NO_TOKEN = '"token_ids":[]'
 
+_decode_last = msgspec.json.Decoder(Done | Error).decode
 _encode = msgspec.json.Encoder().encode
 
 # Which claims to give up: those that have not moved, all, or all because this worker is failing.
@@ -33,17 +36,22 @@ class Outbox:
     """It buffers no more than the claims' own output: a claim is held until all of it is stored."""
 
     def __init__(
-        self, link: Link, ledger: Ledger, retention_s: float, responsive: Callable[[], bool]
+        self,
+        link: Link,
+        ledger: Ledger,
+        retention_s: float,
+        responsive: Callable[[], bool],
+        outcomes: Outcomes,
     ) -> None:
         self._link = link
         self._ledger = ledger
         self._retention_ms = max(1, round(retention_s * 1000))
         self._responsive = responsive
+        self.outcomes = outcomes
         self._emitted: deque[list[Emission]] = deque()
         self._wake = threading.Event()
         self._renew_at = 0.0
         self._release: Release | None = None
-        self.totals = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 0)
 
     @property
     def releasing(self) -> bool:
@@ -55,6 +63,10 @@ class Outbox:
 
     def end(self, claim: Claim, ending: Ending) -> None:
         """Ends a claim that never reached the engine."""
+        self.outcomes.dead_letters += ending.dead is not None
+        if ending.last:
+            event: Any = _decode_last(ending.last)
+            self.outcomes.note(Outcome(event, class_of(claim.stream), None))
         claim.ending = ending
         self._wake.set()
 
@@ -98,7 +110,7 @@ class Outbox:
         if claim.blocking:
             event = msgspec.structs.replace(event, seq=1)
         claim.ending = claim.ending_with(_encode(event).decode())
-        return _log_outcome(job, event, self.totals)
+        return self.outcomes.note(Outcome(event, job.request_class, job))
 
     def _part(self, claim: Claim, share: int) -> "_Part":
         ending, sent = claim.ending, claim.sent
@@ -173,18 +185,3 @@ def _opening(claim: Claim) -> dict[str, str | int]:
         "length": claim.record.length,
         "record": _encode(claim.record).decode(),
     }
-
-
-def _log_outcome(job: Job, event: Done | Error, totals: dict[str, int]) -> None:
-    totals["requests"] += 1
-    trace = {"traceparent": job.record.traceparent} if job.record.traceparent else {}
-    if isinstance(event, Error):
-        log.warning("request failed", request=job.id, code=event.code, **trace)
-        return
-    tokens = {
-        "prompt_tokens": event.usage.prompt_tokens,
-        "completion_tokens": event.usage.completion_tokens,
-    }
-    for name, count in tokens.items():
-        totals[name] += count
-    log.info("request done", request=job.id, reason=event.finish_reason, **tokens, **trace)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from inferq_worker.intake.preparer import Preparer, prepare_failure
+from inferq_worker.intake.preparer import Preparer
 from inferq_worker.intake.profile import Profile, Rules
 from inferq_worker.models.tokenizer import load_processor, load_tokenizer
 
@@ -24,12 +24,7 @@ def serve(parent: Connection, folder: Path) -> None:
     parent.send_bytes(b"ready")
     while True:
         entry_id, payload = parent.recv_bytes().decode(), parent.recv_bytes()
-        try:
-            prepared = preparer.prepare(entry_id, payload)
-        except Exception as error:
-            cause = f"reading the request failed with {type(error).__name__}"
-            prepared = prepare_failure(entry_id, payload, cause)
-        parent.send_bytes(msgspec.msgpack.encode(prepared))
+        parent.send_bytes(msgspec.msgpack.encode(preparer.prepare_or_fail(entry_id, payload)))
 
 
 if __name__ == "__main__":

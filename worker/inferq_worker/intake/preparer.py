@@ -62,12 +62,19 @@ class Preparer:
         self._prompts = Prompts(tokenizer, profile, rules, processor)
         self._texts = Texts(tokenizer, profile) if profile.reading else None
 
+    def prepare_or_fail(self, entry_id: str, payload: bytes) -> Prepared:
+        try:
+            return self.prepare(entry_id, payload)
+        except Exception as error:
+            cause = f"reading the request failed with {type(error).__name__}"
+            return prepare_failure(entry_id, payload, cause)
+
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
         label = _label(entry_id, payload)
         metadata = label.metadata_json
         try:
             request = self._parse(payload)
-            if self._texts:
+            if self._texts and request.task in ("embed", "rerank"):
                 read = self._texts.to_embed if request.task == "embed" else self._texts.to_rerank
                 record = Record(
                     prompt_token_ids=[], options=Options(max_tokens=1), reading=read(request)

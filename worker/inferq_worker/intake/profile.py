@@ -11,11 +11,11 @@ class ReadingProfile(msgspec.Struct, frozen=True, kw_only=True):
 
     pooling: str | None
     width: int
-    pools_prompt: bool
-    prompts: dict[str, str]
-    default_prompt: str | None
-    lower_case: bool
-    as_chat: bool
+    pools_prompt: bool = True
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None
+    lower_case: bool = False
+    as_chat: bool = False
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):

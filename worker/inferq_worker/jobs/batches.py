@@ -1,6 +1,7 @@
 """Feeds a batch's lines into the queue, a window at a time."""
 
 import time
+from collections.abc import Container
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import structlog
 from inferq.batches import Line
 from inferq.errors import InvalidRequestError
 from inferq.openai import to_request
+from inferq.reading import read_wanted
 from inferq_worker.broker.link import Link
 from inferq_worker.job import RefusalError
 
@@ -29,28 +31,26 @@ def feed(link: Link, chore: str) -> None:
             return
         key, lines = f"{link.keys.prefix}{chore}:lines", []
         wanted = [*lost, *range(fed, fed + min(room, _LINES_AT_ONCE))]
-        # In OpenAI's format, `model` may be the queue's own or an adapter.
-        workers = link.live_workers() if wanted else {}
-        if not workers:
-            time.sleep(_PAUSE_S * (10 if wanted else 1))
+        if not wanted:
+            time.sleep(_PAUSE_S)
             continue
-        model = next(iter(workers.values())).model
+        adapters = read_wanted(link.redis.get(link.keys.adapters)).adapters
         for index, stored in zip(wanted, link.redis.hmget(key, wanted), strict=True):
             request_id = f"{chore.replace(':', '.')}.{index}"
             try:
-                lines.append((index, _request(Line.decode(stored), request_id, model), ""))
+                lines.append((index, _request(Line.decode(stored), request_id, adapters), ""))
             except InvalidRequestError as error:
                 event = RefusalError(None, str(error), error.code).event(request_id, "", 1, None)
                 event.field = error.field
                 lines.append((index, "", msgspec.json.encode(event).decode()))
 
 
-def _request(line: Line, request_id: str, model: str) -> str:
+def _request(line: Line, request_id: str, adapters: Container[str]) -> str:
     fields: dict[str, Any] = line.fields()
     if line.is_openai(fields):
         try:
             url, body = (msgspec.json.decode(fields.get(name, b"null")) for name in ("url", "body"))
         except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidRequestError(f"body: {error}", "invalid_request", "body") from None
-        fields = to_request(url, body, model)
+        fields = to_request(url, body, adapters)
     return msgspec.json.encode(fields | {"id": request_id, "stream": False}).decode()

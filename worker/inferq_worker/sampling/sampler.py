@@ -37,6 +37,8 @@ class Sampler:
         """The last three are for the features that follow the text."""
         options, place = record.options, place or Place()
         self.top_logprobs = options.top_logprobs
+        # Why a draw will give no token, if the model knows.
+        self.failure: RefusalError | None = None
         self._position = 0
         self._temperature = options.temperature if options.temperature >= GREEDY_BELOW else 0
         self._processors = list(_processors(record, place, vocabulary, matcher))
@@ -85,7 +87,7 @@ class Sampler:
         """Why a draw gave no token."""
         cause = "no token can be drawn: all are banned, or the logits are not finite"
         failures = (processor.failure for processor in self._processors if processor.failure)
-        return next(failures, RefusalError(None, cause, "internal"))
+        return self.failure or next(failures, RefusalError(None, cause, "internal"))
 
 
 def _processors(

@@ -16,10 +16,10 @@ from inferq_worker.broker.inbox import Ability, Inbox
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Outbox
+from inferq_worker.broker.outcomes import Outcomes
 from inferq_worker.engine import Engine
-from inferq_worker.intake.process import IntakeProcess
 from inferq_worker.job import Emission, Job
-from inferq_worker.loaded import LoadedModel
+from inferq_worker.service.models import Opened
 from inferq_worker.service.threads import VitalThreads
 from inferq_worker.service.watchdog import Watchdog
 from inferq_worker.settings import WorkerOptions
@@ -31,12 +31,12 @@ class Pipeline:
     def __init__(
         self,
         link: Link,
-        model: LoadedModel,
+        opened: Opened,
         options: WorkerOptions,
-        intakes: tuple[IntakeProcess, IntakeProcess],
+        outcomes: Outcomes,
         accepting: Callable[[], bool],
     ) -> None:
-        self._model = model
+        self._model = model = opened.model
         self._options = options
         self._streams = link.streams
         ability = Ability(model.fingerprint, model.profile.context)
@@ -48,10 +48,12 @@ class Pipeline:
         library = Library(store, model.pack_adapter, root)
         self.adapters = Keeper(store, library, self.engine.pending.apply)
         self.adapter_control = AdapterControl(store, library, self.adapters, link.has_peers)
-        self.outbox = Outbox(link, self.ledger, options.retention, self.watchdog.responsive)
+        self.outbox = Outbox(
+            link, self.ledger, options.retention, self.watchdog.responsive, outcomes
+        )
         self._small, self._large = (
-            Admission(link, self.ledger, self.outbox, ability, intake.prepare, self._equip)
-            for intake in intakes
+            Admission(link, self.ledger, self.outbox, ability, prepare, self._equip)
+            for prepare in (opened.prepare_small, opened.prepare_large)
         )
         gauge = Gauge(
             model.scheduler,
@@ -107,7 +109,7 @@ class Pipeline:
                 "waiting": len(scheduler.waiting),
                 "kv_tokens_used": (pool.total - pool.free) * pool.block_size,
             },
-            totals=dict(self.outbox.totals),
+            totals=dict(self.outbox.outcomes.totals),
             telemetry=self.engine.snapshot(),
         )
 

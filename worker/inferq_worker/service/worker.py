@@ -9,8 +9,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import structlog
 
@@ -20,22 +19,19 @@ from inferq_worker.adapters.control import OPS as ADAPTER_OPS
 from inferq_worker.broker.control import ControlReader, Outcome
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Release
+from inferq_worker.broker.outcomes import Outcomes
 from inferq_worker.broker.presence import Presence
-from inferq_worker.intake.process import IntakeProcess
-from inferq_worker.loaded import LoadedModel
-from inferq_worker.models.files import ModelFiles, find_model
+from inferq_worker.service.models import Opener
+from inferq_worker.service.monitor import send_traces, serve_metrics
 from inferq_worker.service.pipeline import Pipeline
 from inferq_worker.service.threads import VitalThreads
 from inferq_worker.settings import WorkerOptions
 
 log = structlog.get_logger()
 
-Loader = Callable[[ModelFiles, WorkerOptions], LoadedModel]
-
 _LOOK_EVERY_S = 0.2
 # How long a worker that is leaving waits for Redis. After that its leases run out by themselves.
 _FAREWELL_S = 1.5
-_LARGE_REQUEST_NICENESS = 10
 # Starting a request takes the GIL several times. At Python's 5 ms a turn, an engine that is busy
 # on the host would let only about 40 in each second.
 _GIL_TURN_S = 0.0002
@@ -46,9 +42,9 @@ class _StoppedWhileLoading(BaseException):
 
 
 class Worker:
-    def __init__(self, options: WorkerOptions, load: Loader) -> None:
+    def __init__(self, options: WorkerOptions, open_model: Opener) -> None:
         self._options = options
-        self._load = load
+        self._open = open_model
         name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self._link = Link(options.redis, options.queue, name, options.class_weights())
         self._threads = VitalThreads()
@@ -83,19 +79,16 @@ class Worker:
         self._presence.publish()
         self._threads.start("presence", self._presence.run)
         self._threads.start("control", self._control.run)
-        files = find_model(options.model, options.revision)
-        small, large = (
-            cleanup.enter_context(closing(IntakeProcess(files.folder, niceness)))
-            for niceness in (0, _LARGE_REQUEST_NICENESS)
-        )
-        model = self._load(files, options)
-        for intake in (small, large):
-            intake.configure(model.profile, options.rules())
-        small.wait_ready()
+        outcomes = Outcomes()
+        if options.metrics_port:
+            serve_metrics(options, self._status, outcomes, self._threads)
+        if options.otlp_endpoint:
+            send_traces(options, self._link.worker, outcomes, self._threads, cleanup)
+        opened = self._open(options, cleanup)
         # A full collection over the libraries' objects would stall a step for a tenth of a second.
         gc.freeze()
         sys.setswitchinterval(_GIL_TURN_S)
-        pipeline = Pipeline(self._link, model, options, (small, large), self._accepting)
+        pipeline = Pipeline(self._link, opened, options, outcomes, self._accepting)
         pipeline.start(self._threads, self._control)
         self._pipeline = pipeline
         self._started.set()
@@ -105,7 +98,7 @@ class Worker:
             worker=self._link.worker,
             queue=options.queue,
             model=options.model,
-            kernels=model.kernels,
+            kernels=opened.model.kernels,
             **self._status().limits,
         )
         return pipeline

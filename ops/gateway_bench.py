@@ -1,0 +1,84 @@
+"""What the gateway adds to a first token, and whether it holds 1,000 streams. No model runs."""
+
+import asyncio
+import json
+import resource
+import socket
+import statistics
+import time
+
+from harness import INFERQ, ready_worker
+
+from inferq import AsyncClient, Token
+from inferq_worker.demo.server import private_redis, running
+
+STREAMS = 1000
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+async def connect(port: int) -> Connection:
+    while True:
+        try:
+            return await asyncio.open_connection("127.0.0.1", port)
+        except ConnectionRefusedError:
+            await asyncio.sleep(0.1)
+
+
+async def over_http(connection: Connection, prompt: str) -> tuple[float, float, str]:
+    """The times of the first token and of the end, and the text."""
+    reader, writer = connection
+    body = json.dumps({"prompt": prompt, "stream": True})
+    head = f"host: here\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+    writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+    await reader.readuntil(b"data: ")
+    first = time.perf_counter()
+    rest = b"data: " + await reader.readuntil(b"[DONE]")
+    chunks = [json.loads(line[6:]) for line in rest.splitlines() if line.startswith(b"data: {")]
+    return first, time.perf_counter(), "".join(chunk["choices"][0]["text"] for chunk in chunks)
+
+
+async def first_tokens(url: str, port: int) -> None:
+    direct, through, connection = [], [], await connect(port)
+    async with AsyncClient(url) as client:
+        for _ in range(300):
+            started = time.perf_counter()
+            events = client.stream(await client.submit(prompt="x"))
+            times = [time.perf_counter() async for event in events if isinstance(event, Token)]
+            direct.append(times[0] - started)
+            started = time.perf_counter()
+            through.append((await over_http(connection, "x"))[0] - started)
+    for name, seconds in (("the Python client", direct), ("the gateway", through)):
+        cuts = statistics.quantiles(seconds, n=100)
+        print(
+            f"first token through {name}: p50 {cuts[49] * 1e3:.1f} ms, p99 {cuts[98] * 1e3:.1f} ms"
+        )
+
+
+async def many_streams(port: int) -> None:
+    prompts = [f"{number:090}" for number in range(STREAMS)]
+    connections = [await connect(port) for _ in prompts]
+    started = time.perf_counter()
+    firsts, ends, texts = zip(
+        *await asyncio.gather(*map(over_http, connections, prompts)), strict=True
+    )
+    right = sum(text == f"You said: {prompt}" for text, prompt in zip(texts, prompts, strict=True))
+    at_once = sum(first < min(ends) for first in firsts)
+    print(
+        f"{right} of {STREAMS} right, {at_once} open at once, in {max(ends) - started:.1f} s"
+    )
+
+
+def main() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with private_redis() as url, running([*INFERQ, "gateway", "--redis", url, "--port", str(port)]):
+        with ready_worker(url, "--fake"):
+            asyncio.run(first_tokens(url, port))
+        with ready_worker(url, "--fake", "--fake-step-ms", "50"):
+            asyncio.run(many_streams(port))
+
+
+if __name__ == "__main__":
+    main()

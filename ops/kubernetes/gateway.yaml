@@ -1,0 +1,45 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: inferq-gateway
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: inferq-gateway}
+  template:
+    metadata:
+      labels: {app: inferq-gateway}
+    spec:
+      terminationGracePeriodSeconds: 40
+      # Kubernetes would add variables such as INFERQ_GATEWAY_PORT.
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: gateway
+          image: inferq
+          envFrom:
+            - configMapRef: {name: inferq}
+            - secretRef: {name: inferq}
+          args: [gateway, --host, 0.0.0.0]
+          ports:
+            - {name: http, containerPort: 8000}
+          readinessProbe:
+            httpGet: {path: /livez, port: http}
+          livenessProbe:
+            httpGet: {path: /livez, port: http}
+            initialDelaySeconds: 10
+          # Until the Service has stopped sending it requests.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]}
+          resources:
+            requests: {cpu: 500m, memory: 256Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: inferq-gateway
+spec:
+  selector: {app: inferq-gateway}
+  ports:
+    - {name: http, port: 80, targetPort: http}

@@ -1,0 +1,13 @@
+# Needs KEDA, an image from ops/Dockerfile, and a Secret named inferq with the keys
+#   INFERQ_REDIS, INFERQ_API_KEYS      for the pods
+#   address, username, password        for KEDA: the user `monitor` of ops/users.acl will do
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [worker.yaml, autoscaling.yaml, gateway.yaml, helpers.yaml]
+images:
+  - {name: inferq, newName: registry.example.com/inferq, newTag: latest}
+configMapGenerator:
+  - name: inferq
+    literals:
+      - INFERQ_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+      - INFERQ_METRICS_HOST=0.0.0.0

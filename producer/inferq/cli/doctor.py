@@ -1,0 +1,123 @@
+"""`inferq doctor`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+import redis
+
+from inferq.cli.options import Command, QueueOptions, about
+from inferq.cli.terminal import printable
+from inferq.connection import Endpoint
+from inferq.errors import InferqError
+from inferq.keys import Keys, stream_of
+from inferq.protocol import WorkerStatus
+from inferq.reading import live_workers
+from inferq.rights import PROBES, missing_rights
+from inferq.survey import classes_in_use, survey
+
+_Role = Literal["producer", "worker"]
+
+
+class DoctorOptions(QueueOptions, kw_only=True):
+    role: Annotated[
+        _Role | None, about("producer or worker: what this user is for. Default: either")
+    ] = None
+
+
+class Finding(NamedTuple):
+    trouble: str
+    fix: str
+
+
+def doctor(options: DoctorOptions) -> None:
+    """Find what is wrong with a set-up, and say how to mend it."""
+    keys, findings = Keys(options.queue), []
+    with Endpoint(options.redis).session() as connection:
+        for subject, check in (
+            ("Redis's settings", _server(connection)),
+            ("this user's rights", _rights(connection, keys, options.role)),
+            ("the workers", _workers(connection, keys)),
+            ("the backlog", _backlog(connection, keys)),
+        ):
+            try:
+                found = list(check)
+            except redis.exceptions.NoPermissionError:
+                print(f"unchecked: {subject}, which this user may not see")
+                continue
+            lines = [f"PROBLEM: {trouble}\n  fix: {fix}" for trouble, fix in found]
+            print(printable("\n".join(lines) or f"ok: {subject}"))
+            findings += found
+    if findings:
+        raise InferqError(f"{len(findings)} problem{'s' * (len(findings) > 1)} found")
+
+
+def _server(connection: Any) -> Iterator[Finding]:
+    info = connection.info()
+    if int(str(info["redis_version"]).partition(".")[0]) < 7:
+        yield Finding(f"Redis is {info['redis_version']}", "use Redis 7.0 or later, or Valkey")
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        yield Finding(
+            f"Redis may evict queued requests ({policy})", "set maxmemory-policy noeviction"
+        )
+    if not info.get("aof_enabled", 1):
+        yield Finding("a restart of Redis loses queued requests", "set appendonly yes")
+    if 0 < info.get("maxmemory", 0) < info["used_memory"] / 0.9:
+        yield Finding(
+            "Redis is over 90% full", "raise maxmemory, or lower the workers' --retention"
+        )
+
+
+def _rights(connection: Any, keys: Keys, role: str | None) -> Iterator[Finding]:
+    missing = {
+        name: missing_rights(connection, keys, name) for name in ([role] if role else PROBES)
+    }
+    if all(missing.values()):
+        name = min(missing, key=lambda name: len(missing[name]))
+        lacks = f"as a {name}, this user lacks {', '.join(missing[name])}"
+        yield Finding(
+            lacks, f"give it the rules of the user {name} in ops/users.acl, for this queue"
+        )
+
+
+def _workers(connection: Any, keys: Keys) -> Iterator[Finding]:
+    workers = live_workers(connection.hgetall(keys.workers), connection.time()[0])
+    if not workers:
+        start = f"inferq worker --model NAME --queue {keys.queue}"
+        yield Finding(f"queue {keys.queue} has no worker", f"start one with `{start}`")
+    elif all(status.state == "paused" for status in workers.values()):
+        yield Finding("every worker is paused", "run `inferq resume`")
+    models = {f"{s.model} ({s.fingerprint})" for s in workers.values() if s.fingerprint}
+    if len({status.fingerprint for status in workers.values()} - {None}) > 1:
+        yield Finding(
+            f"the workers have mixed fingerprints, so not all can take over from each other: "
+            f"{', '.join(sorted(models))}",
+            "give them the same --model, --revision and --quantize, or a queue for each",
+        )
+    for name, status in workers.items():
+        yield from _worker(name, status)
+
+
+def _worker(name: str, status: WorkerStatus) -> Iterator[Finding]:
+    if status.kernels == "reference":
+        fix = "install a C compiler and reinstall inferq, and leave --kernels at auto"
+        yield Finding(f"{name} is on the slow reference kernels", fix)
+    if status.runtime == "per-sequence":
+        fix = "choose a model on a batched path; the worker's log says why this one is not"
+        yield Finding(f"{name} runs one sequence at a time", fix)
+    if status.state == "stalled":
+        yield Finding(f"{name} is stalled", "read its log, and restart it")
+
+
+def _backlog(connection: Any, keys: Keys) -> Iterator[Finding]:
+    found = survey(connection, keys, classes_in_use(connection, keys))
+    read = {stream for status in found.workers.values() for stream in status.classes}
+    for name, backlog in found.classes.items():
+        if found.workers and backlog.waiting and stream_of(name) not in read:
+            trouble = f"{backlog.waiting} requests wait in the class {name}, which no worker reads"
+            yield Finding(trouble, f"add {name}=1 to a worker's --classes")
+    if found.dead_letters:
+        trouble = f"the queue has {found.dead_letters} dead letters"
+        yield Finding(trouble, "see `inferq dead list`, then replay or purge them")
+
+
+COMMAND = Command("doctor", DoctorOptions, doctor)

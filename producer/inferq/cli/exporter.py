@@ -1,0 +1,86 @@
+"""`inferq exporter`: a queue's own metrics, which need no worker."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, get_args
+
+from inferq.cli.listening import listen
+from inferq.cli.options import Command, Port, QueueOptions, about
+from inferq.connection import REDIS_ERRORS, Endpoint
+from inferq.keys import Keys
+from inferq.pages import serve_pages
+from inferq.protocol import WorkerState
+from inferq.survey import classes_in_use, survey
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_SCAN_EVERY_S = 60
+
+
+class ExporterOptions(QueueOptions, kw_only=True):
+    metrics_host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
+    metrics_port: Annotated[Port, about("The port of /metrics.")] = 9401
+
+
+class QueueMetrics:
+    def __init__(self, options: ExporterOptions) -> None:
+        self._keys = Keys(options.queue)
+        self._endpoint = Endpoint(options.redis)
+        self._classes: tuple[str, ...] = ()
+        self._scan_at = 0.0
+
+    def collect(self) -> Iterator["Metric"]:
+        from prometheus_client import Metric
+
+        def gauge(name: str, about: str, values: dict[str, float], label: str = "") -> Metric:
+            metric = Metric(f"inferq_{name}", about, "gauge")
+            for key, value in values.items():
+                labels = {"queue": self._keys.queue} | ({label: key} if label else {})
+                metric.add_sample(metric.name, labels, value)
+            return metric
+
+        found = None
+        try:
+            with self._endpoint.connect() as redis:
+                if time.monotonic() >= self._scan_at:
+                    self._classes = classes_in_use(redis, self._keys)
+                    self._scan_at = time.monotonic() + _SCAN_EVERY_S
+                found = survey(redis, self._keys, self._classes)
+        except REDIS_ERRORS:
+            pass
+        yield gauge("redis_up", "Whether the queue could be read.", {"": found is not None})
+        if not found:
+            return
+        for name, field, text in (
+            ("backlog_requests", "waiting", "Requests that no worker has taken."),
+            ("held_requests", "held", "Requests that workers have taken."),
+            (
+                "backlog_oldest_age_seconds",
+                "oldest_s",
+                "The wait so far of the oldest in the backlog.",
+            ),
+        ):
+            yield gauge(
+                name, text, {c: getattr(b, field) for c, b in found.classes.items()}, "class"
+            )
+        yield gauge("dead_letters", "Letters in the dead stream.", {"": found.dead_letters})
+        states = Counter(status.state for status in found.workers.values())
+        yield gauge(
+            "workers", "Live workers.", {s: states[s] for s in get_args(WorkerState)}, "state"
+        )
+        fingerprints = {status.fingerprint for status in found.workers.values()} - {None}
+        yield gauge("fingerprints", "Distinct models among the workers.", {"": len(fingerprints)})
+
+
+def exporter(options: ExporterOptions) -> None:
+    """Serve a queue's backlog and its workers' states to Prometheus."""
+    from prometheus_client import generate_latest
+
+    metrics = QueueMetrics(options)
+    listener = listen(options.metrics_host, options.metrics_port)
+    serve_pages(listener, {"/metrics": lambda: (200, generate_latest(metrics))})
+
+
+COMMAND = Command("exporter", ExporterOptions, exporter)

@@ -1,0 +1,47 @@
+"""`inferq gateway`."""
+
+import gc
+import resource
+from contextlib import suppress
+
+from inferq.cli.listening import listen
+from inferq.cli.options import Command
+from inferq.cli.terminal import complain
+from inferq.client import Client
+from inferq.errors import InferqError
+from inferq.gateway.settings import GatewayOptions
+from inferq.keys import stream_of
+
+_GRACE_S = 25
+
+
+def gateway(options: GatewayOptions) -> None:
+    """Serve a queue through an OpenAI-compatible API."""
+    try:
+        import uvicorn
+
+        from inferq.gateway.app import Gateway
+    except ImportError as error:
+        raise InferqError(
+            f"{error.name} is missing: install inferq with its [gateway] extra"
+        ) from None
+    stream_of(options.request_class)
+    with Client(options.redis, options.queue) as client:
+        client.workers()
+    app, listener = Gateway(options).app(), listen(options.host, options.port)
+    address = listener.getsockname()[0]
+    if not (options.api_keys or address.startswith("127.") or address == "::1"):
+        complain(f"anyone who reaches {options.host} can use the queue: set --api-keys")
+    complain(f"listening on port {options.port} of {options.host}")
+    # Each stream is an open file, and the usual soft limit is about a thousand.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()
+    config = uvicorn.Config(
+        app, log_level="warning", timeout_graceful_shutdown=_GRACE_S, timeout_keep_alive=75
+    )
+    uvicorn.Server(config).run([listener])
+
+
+COMMAND = Command("gateway", GatewayOptions, gateway)

@@ -1,0 +1,93 @@
+"""`inferq top`."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta
+
+from inferq.cli.options import Command, QueueOptions, about
+from inferq.cli.terminal import printable
+from inferq.connection import REDIS_ERRORS, Endpoint
+from inferq.keys import Keys
+from inferq.protocol import WorkerStatus
+from inferq.survey import Survey, classes_in_use, survey
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_COLOURS = {"ready": "green", "stalled": "red"}
+
+
+class TopOptions(QueueOptions, kw_only=True):
+    interval: Annotated[float, Meta(ge=0.1, le=3600), about("Seconds between looks.")] = 1
+
+
+def top(options: TopOptions) -> None:
+    """Watch a queue and its workers, until Ctrl-C. Into a pipe, it prints one view."""
+    from rich.console import Console
+    from rich.live import Live
+
+    keys, endpoint = Keys(options.queue), Endpoint(options.redis)
+    console = Console(markup=False, highlight=False)
+    with endpoint.session() as redis:
+        classes = classes_in_use(redis, keys)
+        before = survey(redis, keys, classes)
+        with Live(view(before, before), console=console, auto_refresh=False) as live:
+            while True:
+                time.sleep(options.interval)
+                try:
+                    now = survey(redis, keys, classes)
+                    live.update(view(before, now), refresh=True)
+                    before = now
+                except REDIS_ERRORS as error:
+                    live.update(str(endpoint.failure(error)), refresh=True)
+                if not console.is_terminal:
+                    break
+
+
+def view(before: Survey, now: Survey) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    classes = Table("class", "waiting", "oldest", "held", box=None)
+    for name, backlog in now.classes.items():
+        classes.add_row(
+            printable(name), f"{backlog.waiting}", f"{backlog.oldest_s:.1f} s", f"{backlog.held}"
+        )
+    workers = Table(
+        "worker", "state", "running", "waiting", "KV", "tokens/s", "cached", "done", box=None
+    )
+    for name, status in now.workers.items():
+        state = Text(printable(status.state), _COLOURS.get(status.state, "yellow"))
+        workers.add_row(printable(name), state, *_figures(before.workers.get(name, status), status))
+    models = ", ".join(sorted({status.model for status in now.workers.values()})) or "no worker"
+    title = printable(f"queue {now.queue}: {models}; {now.dead_letters} dead letters")
+    return Group(Text(title, "bold"), "", classes, "", workers)
+
+
+def _figures(before: WorkerStatus, now: WorkerStatus) -> list[str]:
+    if not now.limits:
+        return []
+    # Both statuses expire a lease after they were written.
+    seconds = now.expires_at - before.expires_at
+    totals = now.telemetry.totals if now.telemetry else {}
+    return [
+        f"{now.load['running']}",
+        f"{now.load['waiting']}",
+        f"{now.load['kv_tokens_used'] / now.limits['kv_cache_tokens']:.0%}",
+        f"{(_produced(now) - _produced(before)) / seconds:.0f}" if seconds > 0 else "-",
+        f"{totals['cached_tokens'] / totals['prompt_tokens']:.0%}"
+        if totals.get("prompt_tokens")
+        else "-",
+        f"{now.totals['requests']}",
+    ]
+
+
+def _produced(status: WorkerStatus) -> int:
+    if not status.telemetry:
+        return status.totals.get("completion_tokens", 0)
+    return sum(lane.tokens_produced for lane in status.telemetry.lanes.values())
+
+
+COMMAND = Command("top", TopOptions, top)

@@ -1,0 +1,1 @@
+"""A stateless OpenAI-compatible front over a queue."""

@@ -1,0 +1,118 @@
+"""The gateway's routes, and who may use them."""
+
+import codecs
+import hmac
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from inferq.async_client import AsyncClient
+from inferq.errors import InferqError, InvalidRequestError
+from inferq.gateway.answers import Answer, failure, json_response, refusal
+from inferq.gateway.settings import GatewayOptions
+from inferq.openai import CHAT, COMPLETIONS, EMBEDDINGS, Body, to_request
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Gateway:
+    def __init__(self, options: GatewayOptions) -> None:
+        self._options = options
+        self._keys = [key.strip().encode() for key in options.api_keys.split(",") if key.strip()]
+        if options.api_keys and not self._keys:
+            raise InferqError("--api-keys has no key")
+        self._client = AsyncClient(
+            options.redis,
+            options.queue,
+            worker_wait=options.worker_wait,
+            max_backlog=options.max_backlog,
+        )
+        self._started = int(time.time())
+
+    def app(self) -> Starlette:
+        answer, models = self._guarded(self._answer), self._guarded(self._models)
+        routes = [
+            *(Route(url, answer, methods=["POST"]) for url in (CHAT, COMPLETIONS, EMBEDDINGS)),
+            Route("/v1/models", models),
+            Route("/v1/models/{name:path}", models),
+            Route("/livez", lambda request: PlainTextResponse("ok\n")),
+        ]
+        return Starlette(
+            routes=routes, lifespan=self._life, exception_handlers={HTTPException: _unrouted}
+        )
+
+    @asynccontextmanager
+    async def _life(self, app: Starlette) -> AsyncIterator[None]:
+        async with self._client:
+            yield
+
+    def _guarded(self, endpoint: Endpoint) -> Endpoint:
+        async def guarded(request: Request) -> Response:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            matches = [hmac.compare_digest(key.strip().encode(), known) for known in self._keys]
+            if self._keys and not (scheme.lower() == "bearer" and any(matches)):
+                return refusal(
+                    401, "invalid_api_key", "send a valid key as Authorization: Bearer KEY"
+                )
+            try:
+                return await endpoint(request)
+            except InferqError as error:
+                return failure(error)
+            except ClientDisconnect:
+                return Response(status_code=400)
+
+        return guarded
+
+    async def _answer(self, request: Request) -> Response:
+        # A web page can post other types to loopback without the browser asking first.
+        if (
+            request.headers.get("content-type", "").partition(";")[0].strip().lower()
+            != "application/json"
+        ):
+            return refusal(415, "invalid_request", "send Content-Type: application/json")
+        content, limit = bytearray(), self._options.max_body_bytes
+        async for piece in request.stream():
+            content += piece
+            if len(content) > limit:
+                return refusal(413, "too_large", f"the body is over {limit} bytes")
+        body, url = _decode(content), request.scope["path"]
+        fields = to_request(url, body, (await self._client._wanted_adapters()).adapters)
+        if traceparent := request.headers.get("traceparent"):
+            fields.setdefault("traceparent", traceparent[:256])
+        return Answer(self._client, url, body, fields, self._options.request_class)
+
+    async def _models(self, request: Request) -> Response:
+        served = sorted({status.model for status in (await self._client.workers()).values()})
+        models = {
+            name: {"id": name, "object": "model", "created": self._started, "owned_by": "inferq"}
+            for name in (*served, *(await self._client._wanted_adapters()).adapters)
+        }
+        if not (name := request.path_params.get("name")):
+            return json_response({"object": "list", "data": list(models.values())})
+        if name not in models:
+            return refusal(404, "model_not_found", f"this queue serves {', '.join(models)}")
+        return json_response(models[name])
+
+
+def _decode(content: bytearray) -> Body:
+    try:
+        body = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidRequestError(
+            f"the body is no JSON object: {error}", "invalid_request"
+        ) from None
+    if not isinstance(body.get("stream"), bool | None):
+        raise InvalidRequestError("stream: must be true or false", "invalid_request", "stream")
+    return body
+
+
+def _unrouted(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return refusal(error.status_code, "invalid_request", f"{error.detail}: {request.url.path}")

@@ -1,0 +1,73 @@
+"""A request's events, as the chunks of an OpenAI stream."""
+
+import time
+from collections import Counter
+
+import msgspec
+
+from inferq.openai import (
+    CHAT,
+    Body,
+    chat_logprobs,
+    choices_of,
+    finish_reason,
+    text_logprobs,
+    usage_body,
+)
+from inferq.protocol import Done, Start, Token
+
+
+class Chunks:
+    def __init__(self, url: str, body: Body, start: Start | Done) -> None:
+        self._chat = url == CHAT
+        options = body.get("stream_options")
+        self._with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+        self._head = {
+            "id": start.id,
+            "object": "chat.completion.chunk" if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": body.get("model") or getattr(start, "model", ""),
+        }
+        # By choice. One is in here once it has begun.
+        self._characters = Counter[int]()
+
+    def of(self, event: Start | Token | Done) -> list[Body]:
+        if isinstance(event, Token):
+            return self._token(event)
+        return self._ending(event) if isinstance(event, Done) else []
+
+    def _token(self, event: Token) -> list[Body]:
+        # Calls come at the end, whole and with their ids.
+        text, index = "" if event.part == "tool_call" else event.text, event.index or 0
+        if not (text or event.logprobs):
+            return []
+        offset = self._characters.get(index, 0)
+        logprobs = (
+            chat_logprobs(event.logprobs) if self._chat else text_logprobs(event.logprobs, offset)
+        )
+        name = "reasoning_content" if event.part == "thinking" else "content"
+        chunk = self._chunk(index, {name: text}, logprobs)
+        self._characters[index] += sum(len(entry.token or "") for entry in event.logprobs or ())
+        return [chunk]
+
+    def _ending(self, done: Done) -> list[Body]:
+        chunks = []
+        for choice in choices_of(done):
+            for number, call in enumerate(choice.tool_calls or ()):
+                delta = {"tool_calls": [{"index": number, **msgspec.to_builtins(call)}]}
+                chunks.append(self._chunk(choice.index, delta))
+            chunks.append(self._chunk(choice.index, {}, reason=finish_reason(choice.finish_reason)))
+        usage = self._head | {"choices": [], "usage": usage_body(done.usage)}
+        return [*chunks, usage] if self._with_usage else chunks
+
+    def _chunk(
+        self, index: int, delta: Body, logprobs: Body | None = None, reason: str | None = None
+    ) -> Body:
+        if self._chat:
+            role = {} if index in self._characters else {"role": "assistant"}
+            self._characters.setdefault(index, 0)
+            content: Body = {"delta": role | delta}
+        else:
+            content = {"text": delta.pop("content", ""), **delta}
+        choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+        return self._head | {"choices": [choice]}

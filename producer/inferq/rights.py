@@ -1,0 +1,50 @@
+"""Which of the commands that a role needs a Redis user lacks, found with no effect on the queue."""
+
+from typing import Any
+
+import redis
+
+from inferq.keys import Keys
+
+# Redis checks permissions before it reads the arguments, so most of these then fail or find nothing.
+# NONE stands for a key that does not exist.
+_READS = ["XREAD STREAMS events:NONE 0", "XRANGE requests:NONE - +", "XLEN requests:NONE"]
+_READS += ["XPENDING requests:NONE g", "HGETALL workers", "GET adapters", "TIME"]
+PROBES = {
+    "producer": [*_READS, "XADD requests:NONE 0-0 a b", "SET cancel:NONE 1 XX"],
+    "worker": [
+        *_READS,
+        *("EVAL return 1 run:NONE", "EVALSHA 0 1 run:NONE", "INFO server", "PUBLISH events:NONE a"),
+        *("XADD events:NONE 0-0 a b", "XACK requests:NONE g 0", "XDEL requests:NONE 0"),
+        *("XREVRANGE control 0 0", "XREADGROUP GROUP g c STREAMS requests:NONE >"),
+        *("XCLAIM requests:NONE g c 0 0", "XTRIM run:NONE MAXLEN 9", "XGROUP CREATE run:NONE g 0"),
+        *("XGROUP DELCONSUMER run:NONE g c", "XINFO CONSUMERS run:NONE g", "HSET run:NONE a b c"),
+        *(
+            "HGET run:NONE a",
+            "HMGET run:NONE a",
+            "HKEYS run:NONE",
+            "HDEL run:NONE a",
+            "DEL run:NONE",
+        ),
+        *("HEXISTS run:NONE a", "EXISTS run:NONE", "PEXPIRE run:NONE 1", "SET run:NONE 1 XX"),
+        *("SRANDMEMBER run:NONE", "ZADD run:NONE XX 0 a", "ZREM run:NONE a"),
+        # This alone changes something, which the next takes back.
+        *("ZRANGE run:NONE 0 0", "SADD run:NONE a", "SREM run:NONE a"),
+    ],
+}
+_KEYS = ("workers", "adapters", "control")
+
+
+def missing_rights(connection: Any, keys: Keys, role: str) -> list[str]:
+    """Each as the command, and the key that it was refused for."""
+    missing = []
+    for probe in PROBES[role]:
+        words = [keys.prefix + w if ":" in w or w in _KEYS else w for w in probe.split()]
+        try:
+            connection.execute_command(*(word.replace("NONE", "?") for word in words))
+        except redis.exceptions.NoPermissionError:
+            key = next((w.replace("NONE", "*") for w in words if w.startswith(keys.prefix)), "")
+            missing.append(f"{words[0]} {key}".strip())
+        except redis.ResponseError:
+            pass
+    return missing

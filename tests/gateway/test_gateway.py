@@ -1,0 +1,175 @@
+import json
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from support import fetch, need_node_packages, wait_for
+from support.workers import Fleet, final_events
+
+LONG = "".join(f"{number} " for number in range(150))
+RULES = [
+    {"match": "weather", "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]},
+    {"match": "ponder", "thinking": "Hm.", "text": "Yes."},
+    {"match": "break", "text": "So", "error": {"message": "it broke"}},
+    {"match": "count", "text": LONG},
+]
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+
+
+def connect(address, key="k1"):
+    return openai.OpenAI(base_url=f"{address}/v1", api_key=key, max_retries=0)
+
+
+def asking(text, model="fake", **fields):
+    return {"model": model, "messages": [{"role": "user", "content": text}], **fields}
+
+
+def joined(chunks, part="content"):
+    return "".join(getattr(c.choices[0].delta, part, None) or "" for c in chunks if c.choices)
+
+
+@pytest.fixture(scope="module")
+def address(server, tmp_path_factory):
+    with Fleet(server.url, "gateway", None, tmp_path_factory.mktemp("gateway")) as fleet:
+        fleet.start_fake(RULES)
+        yield fleet.start_gateway(api_keys="k1, k2", max_body_bytes=10_000)
+
+
+@pytest.fixture
+def api(address):
+    with connect(address) as opened:
+        yield opened
+
+
+def test_chat_is_the_same_whole_and_streamed(api):
+    whole = api.chat.completions.create(**asking("héllo 🙂", logprobs=True, top_logprobs=1))
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == ("You said: héllo 🙂", "stop")
+    spelled = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes or ())
+    assert spelled.startswith(choice.message.content.encode())
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    chunks = list(api.chat.completions.create(**asking("héllo 🙂"), **options))
+    assert joined(chunks) == choice.message.content
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert (chunks[-2].choices[0].finish_reason, chunks[-1].usage) == ("stop", whole.usage)
+
+
+def test_tool_calls_and_thinking_have_fields_of_their_own(api):
+    with api.chat.completions.stream(**asking("weather", tools=TOOLS)) as stream:
+        streamed = stream.get_final_completion()
+    for answer in (streamed, api.chat.completions.create(**asking("weather", tools=TOOLS))):
+        (call,) = answer.choices[0].message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == (
+            "weather",
+            {"city": "Oslo"},
+        )
+        assert answer.choices[0].finish_reason == "tool_calls"
+    chunks = list(api.chat.completions.create(**asking("ponder", stream=True)))
+    assert (joined(chunks, "reasoning_content"), joined(chunks)) == ("Hm.", "Yes.")
+
+
+def test_completions_embeddings_and_models(api):
+    assert [model.id for model in api.models.list()] == [api.models.retrieve("fake").id]
+    chunks = api.completions.create(model="fake", prompt="abc", max_tokens=3, n=2, stream=True)
+    texts = ["", ""]
+    for chunk in chunks:
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == ["You", "You"]
+    rows = api.embeddings.create(model="fake", input=["a b", "b a", "c"]).data
+    assert rows[0].embedding == rows[1].embedding != rows[2].embedding
+
+
+def test_refusals_are_http_errors_that_name_the_field(api):
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError) as refused:
+            api.chat.completions.create(**asking("x", top_p=7, stream=stream))
+        assert refused.value.param == "top_p"
+        with pytest.raises(openai.APIError, match="it broke"):
+            list(api.chat.completions.create(**asking("break", stream=stream)))
+    with pytest.raises(openai.NotFoundError):
+        api.chat.completions.create(**asking("x", model="other"))
+
+
+@pytest.mark.parametrize(
+    ("key", "kind", "body", "status"),
+    [
+        ("k2", "application/json", json.dumps(asking("x")), 200),
+        ("k3", "application/json", json.dumps(asking("x")), 401),
+        ("", "application/json", json.dumps(asking("x")), 401),
+        ("k1", "text/plain", json.dumps(asking("x")), 415),
+        ("k1", "application/json", json.dumps(asking("x" * 10_000)), 413),
+        ("k1", "application/json", "[]", 400),
+        ("k1", "application/json", "{", 400),
+        ("k1", "application/json", "{}", 400),
+    ],
+    ids=range(8),
+)
+def test_keys_and_bodies_are_checked(address, key, kind, body, status):
+    url = f"{address}/v1/chat/completions"
+    got, text = fetch(url, body.encode(), authorization=f"Bearer {key}", content_type=kind)
+    assert (got, "error" in json.loads(text)) == (status, status != 200)
+
+
+def test_the_node_client(address):
+    folder = Path(__file__).parent
+    need_node_packages(folder)
+    printed = subprocess.check_output(["node", folder / "client.js", f"{address}/v1"])
+    assert json.loads(printed) == {
+        "texts": ["You said: héllo", "You said: héllo", "You said: abc"],
+        "call": "weather",
+        "widths": [64, 64],
+        "refusal": [400, "top_p"],
+    }
+
+
+def test_a_dropped_client_cancels_and_a_dead_worker_goes_unnoticed(fleet, redis, keys):
+    first = fleet.start_fake(RULES, lease=2, fake_step_ms=50)
+    api = connect(fleet.start_gateway())
+    with api.chat.completions.create(**asking("count", stream=True)) as stream:
+        request_id = next(stream).id
+    assert final_events(redis, keys, request_id)[-1]["finish_reason"] == "cancelled"
+
+    stream = api.chat.completions.create(**asking("count", stream=True))
+    chunks = [next(stream)]
+    first.kill()
+    fleet.start_fake(RULES, lease=2, fake_step_ms=0)
+    assert joined([*chunks, *stream]) == LONG
+
+
+def test_a_full_backlog_gives_429_and_no_worker_503(fleet, client):
+    api = connect(fleet.start_gateway(max_backlog=2, worker_wait=0.1))
+    with pytest.raises(openai.InternalServerError, match="no_worker"):
+        api.chat.completions.create(**asking("x"))
+    for _ in range(2):
+        client.submit(prompt="x")
+    with pytest.raises(openai.RateLimitError):
+        api.chat.completions.create(**asking("x"))
+
+
+def test_a_rolling_restart_under_load_fails_no_request(fleet):
+    old = [fleet.start_fake(RULES, grace=0.1, max_batch_size=8) for _ in range(2)]
+    api, finished, answers = connect(fleet.start_gateway()), threading.Event(), []
+
+    def load(stream):
+        while not finished.is_set():
+            answer = api.chat.completions.create(**asking("count", stream=stream))
+            answers.append(joined(answer) if stream else answer.choices[0].message.content)
+
+    with ThreadPoolExecutor(12) as pool:
+        loads = [pool.submit(load, number % 4 == 0) for number in range(12)]
+        try:
+            for worker in old:
+                wait_for(lambda: fleet.status(worker).load["running"])  # noqa: B023
+                worker.terminate()
+                assert worker.wait() == 0
+                fleet.start_fake(RULES, max_batch_size=8)
+        finally:
+            finished.set()
+    for each in loads:
+        each.result()
+    assert len(answers) >= 12
+    assert set(answers) == {LONG}

@@ -1,0 +1,1 @@
+"""`inferq worker --fake`: the real broker, intake and engine around a model with a script."""

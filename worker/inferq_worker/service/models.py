@@ -1,0 +1,47 @@
+"""A worker's model, with the intake that goes with it."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from inferq_worker.broker.admission import Prepare
+from inferq_worker.intake.process import IntakeProcess
+from inferq_worker.loaded import LoadedModel
+from inferq_worker.models.files import ModelFiles, find_model
+from inferq_worker.settings import WorkerOptions
+
+_LARGE_REQUEST_NICENESS = 10
+# Unless a request needs it sooner. It would take a core from the first requests.
+_LARGE_INTAKE_AFTER_S = 20
+
+
+class Opened(NamedTuple):
+    model: LoadedModel
+    # For small requests and for large ones, each on a thread of its own.
+    prepare_small: Prepare
+    prepare_large: Prepare
+
+
+Opener = Callable[[WorkerOptions, ExitStack], Opened]
+
+
+def open_files(
+    load: Callable[[ModelFiles, WorkerOptions], LoadedModel],
+    options: WorkerOptions,
+    cleanup: ExitStack,
+) -> Opened:
+    files = find_model(options.model, options.revision)
+    small, large = (
+        cleanup.enter_context(closing(IntakeProcess(files.folder, niceness)))
+        for niceness in (0, _LARGE_REQUEST_NICENESS)
+    )
+    small.start()
+    model = load(files, options)
+    for intake in (small, large):
+        intake.configure(model.profile, options.rules())
+    small.wait_ready()
+    later = threading.Timer(_LARGE_INTAKE_AFTER_S, large.start)
+    later.daemon = True
+    later.start()
+    return Opened(model, small.prepare, large.prepare)
