@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Many tests wait for leases, so there is one process more than a small machine has cores.
+ARGS ?= -n 3 --dist worksteal
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard worker/inferq_worker/kernels/cpu/csrc/*)

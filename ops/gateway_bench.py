@@ -63,9 +63,7 @@ async def many_streams(port: int) -> None:
     )
     right = sum(text == f"You said: {prompt}" for text, prompt in zip(texts, prompts, strict=True))
     at_once = sum(first < min(ends) for first in firsts)
-    print(
-        f"{right} of {STREAMS} right, {at_once} open at once, in {max(ends) - started:.1f} s"
-    )
+    print(f"{right} of {STREAMS} right, {at_once} open at once, in {max(ends) - started:.1f} s")
 
 
 def main() -> None:

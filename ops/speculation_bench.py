@@ -13,10 +13,10 @@ from inferq_worker.demo.server import private_redis
 PARAGRAPH = (
     "The lighthouse keeper climbed the stairs each evening at dusk, trimmed the wick, polished the "
     "great lens and wrote the weather in a ledger that nobody had read for years. When storms came "
-    "he stayed awake until dawn, counting the ships that passed and the ones that turned back.\n\n"
+    "he stayed awake until dawn, counting the ships that passed and the ones that turned back."
 )
 WORKLOADS: dict[str, tuple[int, dict[str, Any]]] = {
-    "quoting": (1, {"prompt": PARAGRAPH * 3, "temperature": 0}),
+    "quoting": (1, {"prompt": " ".join([PARAGRAPH] * 3), "temperature": 0}),
     "a story": (1, {"prompt": "Once upon a time", "temperature": 0.8}),
     # With so few likely tokens, short matches are always there, and foretell nothing.
     "failing": (

@@ -6,7 +6,7 @@ import redis
 
 from inferq.keys import Keys
 
-# Redis checks permissions before it reads the arguments, so most of these then fail or find nothing.
+# Redis checks permissions before it reads the arguments, so most of these fail or find nothing.
 # NONE stands for a key that does not exist.
 _READS = ["XREAD STREAMS events:NONE 0", "XRANGE requests:NONE - +", "XLEN requests:NONE"]
 _READS += ["XPENDING requests:NONE g", "HGETALL workers", "GET adapters", "TIME"]

@@ -49,8 +49,9 @@ def test_chat_is_the_same_whole_and_streamed(api):
     whole = api.chat.completions.create(**asking("héllo 🙂", logprobs=True, top_logprobs=1))
     (choice,) = whole.choices
     assert (choice.message.content, choice.finish_reason) == ("You said: héllo 🙂", "stop")
-    spelled = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes or ())
-    assert spelled.startswith(choice.message.content.encode())
+    spelled = [entry.bytes for entry in choice.logprobs.content]
+    # A token that is part of a character has none.
+    assert spelled[:13] == [*([byte] for byte in b"You said: h"), None, None]
     options = {"stream": True, "stream_options": {"include_usage": True}}
     chunks = list(api.chat.completions.create(**asking("héllo 🙂"), **options))
     assert joined(chunks) == choice.message.content

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from inferq import protocol
-from support import ROOT
+from support import ROOT, wait_for
 from support.workers import final_events
 
 SCHEMA = json.loads((ROOT / "docs/protocol.schema.json").read_text())
@@ -60,6 +60,6 @@ def test_a_worker_still_writes_all_that_was_recorded(fleet, redis, keys):
             old = [each["message"] for each in RECORDED if each.get("answers") == request["id"]]
             assert [event["type"] for event in events] == [event["type"] for event in old]
             assert lacks(old, events) == []
-    fleet.status(worker)
     (old,) = (line["message"] for line in RECORDED if line["kind"] == "WorkerStatus")
+    wait_for(lambda: fleet.status(worker).telemetry.request)
     assert lacks(old, json.loads(redis.hget(keys.workers, worker.name))) == []

@@ -20,6 +20,9 @@ typedef struct {
 INLINE void add_line(int rows, int dtype, const float *x, const char *line, vec *low, vec *high) {
     vec weights_low, weights_high;
     widen(dtype, line, &weights_low, &weights_high);
+    /* Or the compiler loads fp32 weights again for each row. */
+    SETTLE(weights_low);
+    SETTLE(weights_high);
     UNROLL for (int r = 0; r < rows; r++) {
         vec input = splat(x[r * PITCH]);
         low[r] = fused(input, weights_low, low[r]);
