@@ -19,7 +19,11 @@ spec:
           image: inferq
           envFrom:
             - configMapRef: {name: inferq}
-            - secretRef: {name: inferq}
+          env:
+            - name: INFERQ_REDIS
+              valueFrom: {secretKeyRef: {name: inferq, key: producer-url}}
+            - name: INFERQ_API_KEYS
+              valueFrom: {secretKeyRef: {name: inferq, key: api-keys}}
           args: [gateway, --host, 0.0.0.0]
           ports:
             - {name: http, containerPort: 8000}

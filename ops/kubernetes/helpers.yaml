@@ -19,7 +19,9 @@ spec:
           image: inferq
           envFrom:
             - configMapRef: {name: inferq}
-            - secretRef: {name: inferq}
+          env:
+            - name: INFERQ_REDIS
+              valueFrom: {secretKeyRef: {name: inferq, key: monitor-url}}
           args: [exporter]
           ports:
             - {name: metrics, containerPort: 9401}
@@ -44,5 +46,7 @@ spec:
           image: inferq
           envFrom:
             - configMapRef: {name: inferq}
-            - secretRef: {name: inferq}
+          env:
+            - name: INFERQ_REDIS
+              valueFrom: {secretKeyRef: {name: inferq, key: jobs-url}}
           args: [jobs]

@@ -1,6 +1,7 @@
 # Needs KEDA, an image from ops/Dockerfile, and a Secret named inferq with the keys
-#   INFERQ_REDIS, INFERQ_API_KEYS      for the pods
-#   address, username, password        for KEDA: the user `monitor` of ops/users.acl will do
+#   worker-url, producer-url, jobs-url, monitor-url    Redis URLs of the users of ops/users.acl
+#   api-keys                                           for the gateway
+#   address, username, password                        for KEDA: the user `monitor` will do
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [worker.yaml, autoscaling.yaml, gateway.yaml, helpers.yaml]

@@ -21,7 +21,9 @@ spec:
           image: inferq
           envFrom:
             - configMapRef: {name: inferq}
-            - secretRef: {name: inferq}
+          env:
+            - name: INFERQ_REDIS
+              valueFrom: {secretKeyRef: {name: inferq, key: worker-url}}
           # It hands its streams over after --grace, which must end 4 s before the pod's own.
           args: [worker, --metrics-port, "9400", --grace, "20"]
           ports:

@@ -7,6 +7,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The exporter cannot read queue {{ $labels.queue }}. Run inferq doctor.
+      - alert: InferqExporterMissing
+        expr: absent(inferq_redis_up)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No exporter is scraped, so the alerts on the backlog cannot fire.
       # Long enough for a fleet to wake from zero and load its model.
       - alert: InferqNoWorker
         expr: >

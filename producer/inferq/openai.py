@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inferq.errors import InvalidRequestError, RequestError
-from inferq.protocol import Choice, Done, Error, Logprob, TopLogprob, Usage
+from inferq.protocol import BASE_ADAPTER, Choice, Done, Error, Logprob, TopLogprob, Usage
 
 Body = dict[str, Any]
 
@@ -40,7 +40,8 @@ def to_request(url: object, body: object, adapters: Container[str]) -> Body:
             raise _refusal(name, "is not supported", "unsupported")
     for name in fields.keys() & {"id", "task"}:
         raise _refusal(name, "unknown field")
-    if str(fields.get("model", "")).partition("@")[0] in adapters:
+    model = str(fields.get("model", "")).partition("@")[0]
+    if model == BASE_ADAPTER or model in adapters:
         if "adapter" in fields:
             raise _refusal("adapter", "cannot be combined with an adapter as the model")
         fields["adapter"] = fields.pop("model")
@@ -49,7 +50,9 @@ def to_request(url: object, body: object, adapters: Container[str]) -> Body:
     fields.pop("stream_options", None)
     for theirs, ours in (("max_completion_tokens", "max_tokens"), ("prompt_cache_key", "session")):
         if theirs in fields:
-            fields[ours] = fields.pop(theirs)
+            value = fields.pop(theirs)
+            if fields.setdefault(ours, value) != value:
+                raise _refusal(theirs, f"differs from {ours}")
     return {CHAT: _chat, COMPLETIONS: _completion, EMBEDDINGS: _embedding}[str(url)](fields)
 
 
@@ -59,6 +62,8 @@ def _chat(fields: Body) -> Body:
     if (effort := fields.pop("reasoning_effort", None)) is not None:
         if str(effort) not in _EFFORTS:
             raise _refusal("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")
+        for name in fields.keys() & {"enable_thinking", "thinking_budget"}:
+            raise _refusal("reasoning_effort", f"cannot be combined with {name}")
         fields |= {"enable_thinking": effort != "none", "thinking_budget": _EFFORTS[effort]}
     wants_logprobs = fields.get("logprobs") or fields.get("top_logprobs")
     return fields | ({"logprob_tokens": True} if wants_logprobs else {})
@@ -74,12 +79,22 @@ def _completion(fields: Body) -> Body:
         raise _refusal("prompt", "is required")
     fields["prompt_token_ids" if isinstance(prompt, list) else "prompt"] = prompt
     if (count := fields.pop("logprobs", False)) is not False:
-        fields |= {"top_logprobs": 0 if count is True else count, "logprob_tokens": True}
+        if count is not True and fields.setdefault("top_logprobs", count) != count:
+            raise _refusal("logprobs", "differs from top_logprobs")
+        fields |= {"logprob_tokens": True}
     return {"max_tokens": 16} | fields
 
 
 def _embedding(fields: Body) -> Body:
     return fields | {"task": "embed"}
+
+
+def unanswered(done: Done) -> RequestError | None:
+    """OpenAI's bodies cannot say that a request ended before it had any output."""
+    if done.finish_reason in ("timeout", "cancelled") and not done.token_ids:
+        cause = f"the request ended with no output ({done.finish_reason})"
+        return RequestError(cause, done.finish_reason, retryable=True)
+    return None
 
 
 def response_body(url: str, body: Body, done: Done) -> Body:

@@ -1,12 +1,13 @@
 """A queue at one moment, read with no worker's help."""
 
+import re
 from typing import Any
 
 import msgspec
 import redis
 
 from inferq.keys import GROUP, Keys, class_of, stream_of
-from inferq.protocol import WorkerStatus
+from inferq.protocol import CLASS_PATTERN, WorkerStatus
 from inferq.reading import live_workers
 
 _USUAL_CLASSES = ("high", "normal", "low")
@@ -27,24 +28,31 @@ class Survey(msgspec.Struct, kw_only=True):
     workers: dict[str, WorkerStatus]
 
 
-def survey(connection: Any, keys: Keys, more_classes: tuple[str, ...] = ()) -> Survey:
+def survey(connection: Any, keys: Keys, more_streams: tuple[str, ...] = ()) -> Survey:
     seconds, microseconds = connection.time()
     now = seconds + microseconds / 1e6
     workers = live_workers(connection.hgetall(keys.workers), now)
-    served = (class_of(stream) for status in workers.values() for stream in status.classes)
-    names = dict.fromkeys((*_USUAL_CLASSES, *served, *more_classes))
+    served = (stream for status in workers.values() for stream in status.classes)
+    streams = dict.fromkeys((*map(stream_of, _USUAL_CLASSES), *served, *more_streams))
     return Survey(
         queue=keys.queue,
-        classes={name: _backlog(connection, keys.prefix + stream_of(name), now) for name in names},
+        classes={title_of(s): _backlog(connection, keys.prefix + s, now) for s in streams},
         dead_letters=connection.xlen(keys.dead),
         workers=dict(sorted(workers.items())),
     )
 
 
-def classes_in_use(connection: Any, keys: Keys) -> tuple[str, ...]:
-    """Those with a stream, read or not. It scans the server, so it is not for a tight loop."""
+def title_of(stream: str) -> str:
+    """Its class. A stream that no class has, such as `requests:normal`, goes by its own name."""
+    name = class_of(stream)
+    return name if re.fullmatch(CLASS_PATTERN, name) and stream_of(name) == stream else stream
+
+
+def streams_in_use(connection: Any, keys: Keys) -> tuple[str, ...]:
+    """Read or not. It scans the server, so it is not for a tight loop."""
     found = connection.scan_iter(f"{keys.requests}:*", 10_000, "stream")
-    return tuple(sorted(class_of(key.decode().removeprefix(keys.prefix)) for key in found))
+    names = (key.decode(errors="replace").removeprefix(keys.prefix) for key in found)
+    return tuple(sorted(names))
 
 
 def _backlog(connection: Any, stream: str, now: float) -> Backlog:

@@ -40,6 +40,15 @@ def test_out_of_memory_shrinks_the_step_and_changes_no_token(tiny_folder, monkey
     assert max(sizes[4:]) == 8
 
 
+def test_drafts_that_do_not_fit_are_dropped(tiny_folder, monkeypatch):
+    model = load(tiny_folder, speculate="self", draft_layers=1, speculation_gate=False)
+    records = [record([10], 6, seed=1)]
+    (expected,) = generate(model, records)
+    sizes = fail_when(model, monkeypatch, torch.OutOfMemoryError(), too_many=1)
+    assert generate(model, records)[0].token_ids == expected.token_ids
+    assert max(sizes) > 1
+
+
 def test_out_of_memory_for_a_single_token_fails_that_request(tiny_folder, monkeypatch):
     model = load(tiny_folder)
     fail_when(model, monkeypatch, torch.OutOfMemoryError(), too_many=0)

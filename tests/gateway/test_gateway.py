@@ -174,3 +174,23 @@ def test_a_rolling_restart_under_load_fails_no_request(fleet):
         each.result()
     assert len(answers) >= 12
     assert set(answers) == {LONG}
+
+
+def test_a_request_that_expires_with_no_output_is_an_error(api):
+    with pytest.raises(openai.InternalServerError, match="timeout"):
+        api.embeddings.create(model="fake", input="a", extra_body={"timeout_s": 1e-6})
+
+
+def test_fields_that_disagree_are_refused_and_a_model_is_always_named(api, address):
+    for fields in (
+        {"max_tokens": 2, "max_completion_tokens": 3},
+        {"reasoning_effort": "low", "thinking_budget": 3},
+    ):
+        with pytest.raises(openai.BadRequestError):
+            api.chat.completions.create(**asking("x"), extra_body=fields)
+    assert api.chat.completions.create(**asking("x", model="base")).model == "base"
+    body = b'{"prompt": "x", "logprobs": true, "top_logprobs": 1}'
+    headers = {"authorization": "Bearer k1", "content_type": "application/json"}
+    answer = json.loads(fetch(f"{address}/v1/completions", body, **headers)[1])
+    assert answer["model"] == "fake"
+    assert answer["choices"][0]["logprobs"]["top_logprobs"][0] == {"Y": 0}

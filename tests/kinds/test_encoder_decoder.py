@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
+from inferq import InferqError
 from inferq_worker.job import Pick
 from inferq_worker.models.files import ModelError
 from support.engines import edit_json
@@ -78,6 +79,17 @@ def test_a_failed_encoder_batch_fails_only_the_request_at_fault(tmp_path):
     results = served.ask(*REQUESTS)
     assert results.pop(2).code == "internal"
     assert_matches(served, [*SOURCES[:2], SOURCES[3]], results)
+
+
+def test_a_length_that_the_cache_cannot_hold_twice_is_refused(tmp_path):
+    with pytest.raises(InferqError, match="--max-model-len 100 needs more"):
+        Served(save(tmp_path, "bart"), max_model_len=100, kv_cache_tokens=128)
+
+
+def test_settings_that_are_only_in_config_json_count(tmp_path):
+    (save(tmp_path, "bart") / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", forced_bos_token_id=1)
+    assert Served(tmp_path).model.profile.decoder_start == [2, 1]
 
 
 def test_a_summarisers_generation_config(tmp_path):

@@ -84,7 +84,9 @@ def test_pooling_prompts_and_layers_come_from_the_files(
         modules.Dense(48, 20),
     ]
     prompts = {"query": "the fox: ", "document": "dog "}
-    oracle = SentenceTransformer(modules=parts, prompts=prompts, default_prompt_name="document")
+    oracle = SentenceTransformer(
+        modules=parts, prompts=prompts, default_prompt_name="document", truncate_dim=12
+    )
     oracle.save(str(tmp_path / "st"), create_model_card=False)
     served = Served(tmp_path / "st")
     assert served.model.runtime == runtime
@@ -94,6 +96,28 @@ def test_pooling_prompts_and_layers_come_from_the_files(
         np.testing.assert_allclose(
             embed(served, texts, prompt_name=name, normalize=False), theirs, atol=1e-4
         )
+
+
+def test_a_text_that_does_not_fit_in_memory_fails_alone(mini, monkeypatch):
+    reader = mini.model.runner._reader
+    read = reader.read
+
+    def short_of_memory(texts):
+        if any(len(text.token_ids) > 40 for text in texts):
+            raise torch.OutOfMemoryError
+        return read(texts)
+
+    monkeypatch.setattr(reader, "read", short_of_memory)
+    failed, done = mini.ask(*({"task": "embed", "input": text} for text in (TEXTS[1], TEXTS[0])))
+    assert (failed.code, len(done.embeddings)) == ("internal", 1)
+
+
+def test_a_decoder_off_the_packed_path_pools_its_last_token(tmp_path):
+    save_with_tokenizer(
+        transformers.AutoModelForCausalLM.from_config(tiny_config("bloom")), tmp_path
+    )
+    model = load(tmp_path, task="embed")
+    assert (model.runtime, model.profile.reading.pooling) == ("per-sequence", "last")
 
 
 def test_a_generator_can_be_served_as_an_embedder(tiny_folder):
@@ -112,6 +136,7 @@ def test_a_generator_can_be_served_as_an_embedder(tiny_folder):
     [
         ({"input": ["a", LONG]}, "context_overflow", "input[1]"),
         ({"input": ["a", ""]}, "invalid_request", "input[1]"),
+        ({"input": [5, "a"]}, "invalid_request", "input[0]"),
         ({"input": []}, "invalid_request", "input"),
         ({"input": ["a"] * 3000}, "too_large", "input"),
         ({"input": [[10**6]]}, "invalid_request", "input[0]"),

@@ -29,6 +29,7 @@ def folder(tiny_folder, tmp_path):
         ("config.json", {"intermediate_size": 99}, "gate_proj"),
         ("config.json", {"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ("generation_config.json", {"num_beams": 3}, "num_beams"),
+        ("generation_config.json", {"token_healing": True}, "token_healing"),
         ("generation_config.json", {"top_p": 7}, "top_p"),
     ],
 )

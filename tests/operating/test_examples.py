@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -38,7 +39,9 @@ def test_an_example_streams_resumes_and_cancels(language, fleet, redis, keys, tm
     program = language(tmp_path)
     rules = [{"match": "end", "text": ANSWER}, {"match": "on", "text": "x" * 3000}]
     fleet.start_fake(rules, fake_step_ms=10)
-    redis.acl_setuser(fleet.queue, True, passwords=["+p"], keys=["*"], commands=["+@all"])
+    rights = re.search("PRODUCER_PASSWORD (.*)", (ROOT / "ops/users.acl").read_text())[1]
+    rights = rights.replace("{default}", f"{{{fleet.queue}}}").split()
+    redis.execute_command("ACL", "SETUSER", fleet.queue, "on", ">p", *rights)
     url = fleet.url.replace("://", f"://{fleet.queue}:p@")
     environment = os.environ | {"INFERQ_REDIS": url, "INFERQ_QUEUE": fleet.queue}
 

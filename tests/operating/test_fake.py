@@ -44,3 +44,10 @@ def test_ask_holds_a_conversation(fleet):
     events = subprocess.check_output([*command, "--json"], input="a\na\n", text=True).splitlines()
     first, second = (json.loads(e)["usage"]["prompt_tokens"] for e in events if '"usage"' in e)
     assert second > first + len("You said: a")
+
+
+def test_a_conversation_outlasts_the_context_and_reports_a_question_that_cannot_fit(fleet):
+    fleet.start_fake(max_model_len=100)
+    command = ["inferq", "ask", "--redis", fleet.url, "--queue", fleet.queue, "--max-tokens", "20"]
+    run = subprocess.run(command, input=b"a\n" * 6 + b"b" * 200, capture_output=True, check=False)
+    assert (run.returncode, run.stdout) == (1, b"You said: a\n" * 6)

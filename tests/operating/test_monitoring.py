@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlencode
 
+import pytest
 import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -158,3 +159,14 @@ def test_doctor_finds_each_trouble_and_none_in_a_sound_set_up(tmp_path, tiny_fol
         found = doctor(server.url)
         assert "mixed fingerprints" in found
         assert "slow reference kernels" in found
+
+
+def test_a_stream_that_is_no_class_s_is_shown(fleet, redis, keys):
+    names = ["requests:normal", "requests:tenant:a"]
+    for name in names:
+        redis.xadd(keys.prefix + name, {"json": "{}"})
+    classes = json.loads(fleet.inferq("status", "--json"))["classes"]
+    assert [name for name, backlog in classes.items() if backlog["waiting"]] == names
+    with pytest.raises(subprocess.CalledProcessError) as doctor:
+        fleet.inferq("doctor")
+    assert doctor.value.stdout.count("which is no class's") == 2

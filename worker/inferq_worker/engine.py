@@ -151,9 +151,10 @@ class Engine:
         """Only a sequence that fails in a step of its own is at fault."""
         if isinstance(error, DeviceLostError):
             raise error
+        tokens = isinstance(error, StepTooLargeError) and self.scheduler.shrink(step)
         self.scheduler.undo(step)
         self._settle()
-        if isinstance(error, StepTooLargeError) and (tokens := self.scheduler.shrink(step)):
+        if tokens:
             log.warning("out of memory; trying smaller steps", max_batch_tokens=tokens)
             return
         log.error("step failed", sequences=len(step), exc_info=error)

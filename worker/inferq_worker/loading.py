@@ -64,6 +64,8 @@ def _load_generator(
     cache_tokens, fitting = resources.blocks * options.block_size, context
     while model.sequence_length(fitting, options.block_size) > cache_tokens and fitting > 1:
         fitting = min(fitting - 1, cache_tokens)
+    if options.max_model_len and fitting < context:
+        raise InferqError(f"--max-model-len {context} needs more --kv-cache-tokens; {fitting} fits")
     eos = eos_token_ids(files, tokenizer)
     packer = model.lora and model.targets and partial(pack, model.targets, kernels, model.dtype)
     return LoadedModel(

@@ -68,6 +68,7 @@ def load_reader(
             reading=ReadingProfile(
                 pooling=pooling,
                 width=len(sample),
+                dimensions=recipe.dimensions,
                 pools_prompt=recipe.pools_prompt,
                 prompts=recipe.prompts,
                 default_prompt=recipe.default_prompt,

@@ -11,7 +11,7 @@ await redis.on("error", (error) => console.error(`redis: ${error.message}`)).con
 const messages = [{ role: "user", content: process.argv.slice(2).join(" ") }];
 await redis.xAdd(`${prefix}requests`, "*", { json: JSON.stringify({ id, messages }) });
 process.once("SIGINT", async () => {
-  await redis.setEx(`${prefix}cancel:${id}`, 86400, "1");
+  await redis.set(`${prefix}cancel:${id}`, "1", { expiration: { type: "EX", value: 86400 } });
   process.exit(130);
 });
 

@@ -17,6 +17,7 @@ from inferq.errors import InferqError, NoWorkerError, RequestError
 from inferq.protocol import NORMAL_CLASS, Done, Token
 
 _WORKER_WAIT_S = 3
+_SESSION = uuid.uuid4().hex
 
 
 class AskOptions(QueueOptions, kw_only=True):
@@ -52,7 +53,6 @@ def _converse(client: Client, options: AskOptions, messages: list[dict[str, str]
         # Importing it gives `input` its editing and history.
         with suppress(ImportError):
             importlib.import_module("readline")
-    session = uuid.uuid4().hex
     while True:
         try:
             question = {"role": "user", "content": input("> " if interactive else "")}
@@ -62,15 +62,36 @@ def _converse(client: Client, options: AskOptions, messages: list[dict[str, str]
             continue
         pieces: list[str] = []
         try:
-            _answer(
-                client, options, {"messages": [*messages, question], "session": session}, pieces
-            )
+            _answer_in_context(client, options, messages, question, pieces)
         except KeyboardInterrupt:
             print()
         except RequestError as error:
+            if not interactive:
+                raise
             complain(str(error))
             continue
         messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _answer_in_context(
+    client: Client,
+    options: AskOptions,
+    history: list[dict[str, str]],
+    question: dict[str, str],
+    pieces: list[str],
+) -> None:
+    """Forgets the oldest turns, if the question fits without them."""
+    first = 1 if options.system else 0
+    for kept_from in range(first, len(history) + 1, 2):
+        messages = [*history[:first], *history[kept_from:], question]
+        try:
+            _answer(client, options, {"messages": messages, "session": _SESSION}, pieces)
+        except RequestError as error:
+            if error.code != "context_overflow" or kept_from == len(history):
+                raise
+        else:
+            del history[first:kept_from]
+            return
 
 
 def _answer(

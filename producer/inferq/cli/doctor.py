@@ -9,11 +9,11 @@ from inferq.cli.options import Command, QueueOptions, about
 from inferq.cli.terminal import printable
 from inferq.connection import Endpoint
 from inferq.errors import InferqError
-from inferq.keys import Keys, stream_of
+from inferq.keys import Keys
 from inferq.protocol import WorkerStatus
 from inferq.reading import live_workers
 from inferq.rights import PROBES, missing_rights
-from inferq.survey import classes_in_use, survey
+from inferq.survey import streams_in_use, survey, title_of
 
 _Role = Literal["producer", "worker"]
 
@@ -109,10 +109,13 @@ def _worker(name: str, status: WorkerStatus) -> Iterator[Finding]:
 
 
 def _backlog(connection: Any, keys: Keys) -> Iterator[Finding]:
-    found = survey(connection, keys, classes_in_use(connection, keys))
-    read = {stream for status in found.workers.values() for stream in status.classes}
+    found = survey(connection, keys, streams_in_use(connection, keys))
+    read = {title_of(stream) for status in found.workers.values() for stream in status.classes}
     for name, backlog in found.classes.items():
-        if found.workers and backlog.waiting and stream_of(name) not in read:
+        if backlog.waiting and ":" in name:
+            trouble = f"{backlog.waiting} requests wait in the stream {name}, which is no class's"
+            yield Finding(trouble, "send them to requests, or to requests:CLASS for another class")
+        elif found.workers and backlog.waiting and name not in read:
             trouble = f"{backlog.waiting} requests wait in the class {name}, which no worker reads"
             yield Finding(trouble, f"add {name}=1 to a worker's --classes")
     if found.dead_letters:

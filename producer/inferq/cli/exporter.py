@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 from inferq.cli.listening import listen
 from inferq.cli.options import Command, Port, QueueOptions, about
+from inferq.cli.terminal import complain
 from inferq.connection import REDIS_ERRORS, Endpoint
 from inferq.keys import Keys
 from inferq.pages import serve_pages
 from inferq.protocol import WorkerState
-from inferq.survey import classes_in_use, survey
+from inferq.survey import streams_in_use, survey
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -28,7 +29,7 @@ class QueueMetrics:
     def __init__(self, options: ExporterOptions) -> None:
         self._keys = Keys(options.queue)
         self._endpoint = Endpoint(options.redis)
-        self._classes: tuple[str, ...] = ()
+        self._streams: tuple[str, ...] = ()
         self._scan_at = 0.0
 
     def collect(self) -> Iterator["Metric"]:
@@ -45,11 +46,11 @@ class QueueMetrics:
         try:
             with self._endpoint.connect() as redis:
                 if time.monotonic() >= self._scan_at:
-                    self._classes = classes_in_use(redis, self._keys)
+                    self._streams = streams_in_use(redis, self._keys)
                     self._scan_at = time.monotonic() + _SCAN_EVERY_S
-                found = survey(redis, self._keys, self._classes)
-        except REDIS_ERRORS:
-            pass
+                found = survey(redis, self._keys, self._streams)
+        except REDIS_ERRORS as error:
+            complain(str(self._endpoint.failure(error)))
         yield gauge("redis_up", "Whether the queue could be read.", {"": found is not None})
         if not found:
             return

@@ -9,7 +9,7 @@ from inferq.cli.terminal import printable
 from inferq.connection import Endpoint
 from inferq.keys import Keys
 from inferq.protocol import WorkerStatus
-from inferq.survey import classes_in_use, survey
+from inferq.survey import streams_in_use, survey
 
 
 class StatusOptions(QueueOptions, kw_only=True):
@@ -20,7 +20,7 @@ def status(options: StatusOptions) -> None:
     """Show a queue's backlog, and its workers with what they can do."""
     keys = Keys(options.queue)
     with Endpoint(options.redis).session() as redis:
-        found = survey(redis, keys, classes_in_use(redis, keys))
+        found = survey(redis, keys, streams_in_use(redis, keys))
     if options.json:
         print(msgspec.json.encode(found).decode())
         return

@@ -10,7 +10,7 @@ from inferq.cli.terminal import printable
 from inferq.connection import REDIS_ERRORS, Endpoint
 from inferq.keys import Keys
 from inferq.protocol import WorkerStatus
-from inferq.survey import Survey, classes_in_use, survey
+from inferq.survey import Survey, streams_in_use, survey
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -30,13 +30,13 @@ def top(options: TopOptions) -> None:
     keys, endpoint = Keys(options.queue), Endpoint(options.redis)
     console = Console(markup=False, highlight=False)
     with endpoint.session() as redis:
-        classes = classes_in_use(redis, keys)
-        before = survey(redis, keys, classes)
+        streams = streams_in_use(redis, keys)
+        before = survey(redis, keys, streams)
         with Live(view(before, before), console=console, auto_refresh=False) as live:
             while True:
                 time.sleep(options.interval)
                 try:
-                    now = survey(redis, keys, classes)
+                    now = survey(redis, keys, streams)
                     live.update(view(before, now), refresh=True)
                     before = now
                 except REDIS_ERRORS as error:

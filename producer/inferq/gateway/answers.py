@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from inferq.async_client import AsyncClient
 from inferq.errors import BacklogFullError, InferqError, InvalidRequestError, RequestError
 from inferq.gateway.chunks import Chunks
-from inferq.openai import EMBEDDINGS, Body, error_body, response_body
+from inferq.openai import EMBEDDINGS, Body, error_body, response_body, unanswered
 from inferq.protocol import Done, Start
 from inferq.ticket import Ticket
 
@@ -83,6 +83,8 @@ class Answer(Response):
             async with aclosing(self._client.stream(ticket, cancel_on_exit=False)) as events:
                 async for event in events:
                     self._ended = isinstance(event, Done)
+                    if isinstance(event, Done) and (error := unanswered(event)):
+                        raise error
                     if isinstance(event, Done) and not self._streams:
                         body = response_body(self._url, self._body, event)
                         return await json_response(body, x_request_id=ticket.id)(
@@ -96,11 +98,11 @@ class Answer(Response):
                         )
                     assert self._chunks
                     await _send_data(send, *map(msgspec.json.encode, self._chunks.of(event)))
-        except InferqError as error:
-            self._ended = isinstance(error, RequestError)
+        except InferqError as cause:
+            self._ended = isinstance(cause, RequestError)
             if not self._chunks:
-                return await failure(error)(scope, receive, send)
-            await _send_data(send, bytes(failure(error).body))
+                return await failure(cause)(scope, receive, send)
+            await _send_data(send, bytes(failure(cause).body))
         return await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 

@@ -86,6 +86,9 @@ class Gateway:
         fields = to_request(url, body, (await self._client._wanted_adapters()).adapters)
         if traceparent := request.headers.get("traceparent"):
             fields.setdefault("traceparent", traceparent[:256])
+        if not body.get("model"):
+            workers = await self._client.workers()
+            body["model"] = min((status.model for status in workers.values()), default=None)
         return Answer(self._client, url, body, fields, self._options.request_class)
 
     async def _models(self, request: Request) -> Response:

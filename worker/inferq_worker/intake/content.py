@@ -34,17 +34,22 @@ class Content:
             case str(text):
                 return text
             case {"type": "text", "text": str(text), **others}:
-                for name, value in others.items():
-                    if value is not None:
-                        raise unknown_field(f"{path}.{name}", str(name), ("type", "text"))
+                _refuse_others(path, others, "text")
                 return text
-            case {"type": "image_url", "image_url": image} if self._takes_images:
+            case {"type": "image_url", "image_url": image, **others} if self._takes_images:
+                _refuse_others(path, others, "image_url")
                 self.pictures.append(Picture(path, _url(f"{path}.image_url", image)))
                 return _IMAGE_MARK
             case {"type": str(kind)} if kind in _MEDIA:
                 takes = "text and image_url" if self._takes_images else "text"
                 raise RefusalError(path, f"this model takes {takes}, not {kind}", "unsupported")
         raise RefusalError(path, 'must be {"type": "text", "text": "..."}')
+
+
+def _refuse_others(path: str, others: dict[object, object], kind: str) -> None:
+    for name, value in others.items():
+        if value is not None:
+            raise unknown_field(f"{path}.{name}", str(name), ("type", kind))
 
 
 def as_parts(text: str) -> list[dict[str, str]]:

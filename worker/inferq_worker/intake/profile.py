@@ -11,6 +11,7 @@ class ReadingProfile(msgspec.Struct, frozen=True, kw_only=True):
 
     pooling: str | None
     width: int
+    dimensions: int | None = None
     pools_prompt: bool = True
     prompts: dict[str, str] = {}
     default_prompt: str | None = None

@@ -25,7 +25,7 @@ class Texts:
 
     def to_embed(self, request: Request) -> Reading:
         model, given = self._model, request.input
-        one = isinstance(given, str) or (given and isinstance(given[0], int))
+        one = isinstance(given, str) or (given and all(isinstance(each, int) for each in given))
         inputs: Any = [given] if one else given
         if not given:
             raise RefusalError("input", "must be a string or a list of them, and not empty")
@@ -49,7 +49,7 @@ class Texts:
             texts,
             request.pooling or model.pooling,
             request.normalize is not False,
-            request.dimensions,
+            request.dimensions or model.dimensions,
             request.encoding_format == "base64",
         )
 

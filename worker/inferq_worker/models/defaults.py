@@ -21,10 +21,13 @@ _HONOURED = {
 _UNSUPPORTED = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
+    "dola_layers": None,
+    "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
     "encoder_no_repeat_ngram_size": 0,
+    "force_words_ids": [],
     "forced_bos_token_id": None,
     "guidance_scale": 1,
     "min_length": 0,
@@ -32,6 +35,7 @@ _UNSUPPORTED = {
     "penalty_alpha": 0,
     "sequence_bias": [],
     "suppress_tokens": [],
+    "token_healing": False,
     "top_h": None,
     "typical_p": 1,
     "watermarking_config": None,
@@ -48,6 +52,9 @@ class Defaults(NamedTuple):
 def read_defaults(files: ModelFiles, encoder_decoder: bool, ignored: str) -> Defaults:
     """`ignored` lists settings, with commas."""
     config, start = files.json("generation_config.json"), []
+    # Older checkpoints of BART and its kin have their settings there.
+    if encoder_decoder and not config:
+        config = dict(files.json("config.json"))
     for name in filter(None, ignored.split(",")):
         if config.pop(name.strip(), None) is None:
             raise ModelError(f"--ignore-settings: generation_config.json does not set {name}")

@@ -21,6 +21,7 @@ class Recipe(NamedTuple):
     prompts: dict[str, str]
     default_prompt: str | None
     max_length: int | None
+    dimensions: int | None
     lower_case: bool
     # Whether a text goes through the chat template, with the prompt as the system message.
     as_chat: bool
@@ -59,6 +60,7 @@ def read_recipe(files: ModelFiles) -> Recipe:
         prompts={name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()},
         default_prompt=general.get("default_prompt_name"),
         max_length=text.get("max_seq_length"),
+        dimensions=general.get("truncate_dim"),
         lower_case=bool(text.get("do_lower_case")),
         as_chat=bool(chat),
         sigmoid=_is_sigmoid(files.json("config.json"), general),

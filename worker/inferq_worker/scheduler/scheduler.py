@@ -103,6 +103,9 @@ class Scheduler:
 
     def shrink(self, step: Step) -> int:
         """Halves the budget after a step that did not fit, and returns it. 0: it cannot shrink."""
+        # A text to embed runs whole.
+        if len(step) == 1 and step[0].sequence.origin.text:
+            return 0
         if tokens := sum(chunk.size + len(chunk.sequence.drafts) for chunk in step) // 2:
             self._shrunk = replace(self.limits, max_batch_tokens=tokens, chunked=True)
             self._shrunk_until = self._step_number + _STEPS_TO_RECOVER

@@ -34,7 +34,8 @@ class Reader:
         padding = getattr(getattr(module.base_model, "embeddings", None), "padding_idx", None)
         self.first_position: int = 0 if padding is None else padding + 1
         alone = self.read(_PROBE)
-        self.causal = False
+        first, other = (self.read([Text([5, token])])[0][0].float() for token in (9, 7))
+        self.causal = bool((first - other).norm() <= 1e-6 * first.norm())
         try:
             self._pack(context, alone)
         except Exception as error:
@@ -71,7 +72,6 @@ class Reader:
 
     def _pack(self, context: int, alone: list[Tensor]) -> None:
         calls = trace(self._module, lambda: self._run(_PROBE[:1]))
-        self.causal = not calls[0].visible(torch.tensor([0]), torch.tensor([1])).item()
         self._packed = PackedAttention(self.hosted.kernels, calls, context)
         if self._scores:
             self._module.base_model.encoder.register_forward_hook(self._first_rows_as_a_batch)

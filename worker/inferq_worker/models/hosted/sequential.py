@@ -32,9 +32,9 @@ class SequentialDecoder(Model):
         self.cache = CacheShape(1, 1, 2, torch.float16)
         self._hosted = hosted
         use_attention(hosted.module, "eager")
-        self._takes_positions = (
-            "position_ids" in inspect.signature(hosted.module.forward).parameters
-        )
+        takes = inspect.signature(hosted.module.forward).parameters
+        self._takes_positions = "position_ids" in takes
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
         self._step: Step = []
 
@@ -64,7 +64,7 @@ class SequentialDecoder(Model):
         inputs = {"input_ids": tokens, **state.cache}
         if self._takes_positions:
             inputs["position_ids"] = torch.arange(state.length, length, device=tokens.device)[None]
-        output = self._hosted.module(**inputs, use_cache=True)
+        output = self._hosted.module(**inputs, **self._last_only, use_cache=True)
         if not (name := next((name for name in _CACHE_NAMES if name in output), None)):
             raise ModelError("it returns no cache")
         self._states[sequence] = _State(length, {name: output[name]})

@@ -6,6 +6,7 @@ import java.util.UUID;
 import redis.clients.jedis.JedisPooled;
 import redis.clients.jedis.StreamEntryID;
 import redis.clients.jedis.exceptions.JedisConnectionException;
+import redis.clients.jedis.params.SetParams;
 import redis.clients.jedis.params.XReadParams;
 import redis.clients.jedis.resps.StreamEntry;
 
@@ -27,7 +28,7 @@ public class Ask {
         String request = gson.toJson(Map.of("id", id, "messages", messages));
         redis.xadd(prefix + "requests", StreamEntryID.NEW_ENTRY, Map.of("json", request));
         Runtime.getRuntime().addShutdownHook(new Thread(() -> {
-            if (!ended) redis.setex(prefix + "cancel:" + id, 86400, "1");
+            if (!ended) redis.set(prefix + "cancel:" + id, "1", SetParams.setParams().ex(86400));
         }));
 
         var position = new StreamEntryID(0, 0);
