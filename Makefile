@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard worker/inferq_worker/kernels/cpu/csrc/*)
 
-.PHONY: demo test test-gpu test-large chaos lint install redis
+.PHONY: demo test test-slow test-gpu test-large chaos lint install redis
 
 demo: install redis
 	$(BIN)/inferq demo
@@ -14,12 +14,15 @@ test: install redis
 	$(BIN)/python -c 'from inferq_worker.models.files import find_model; find_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
 	$(BIN)/pytest $(ARGS)
 
+test-slow: install redis
+	$(BIN)/pytest -m slow $(ARGS)
+
 # GPU_PYTHON names an environment that already has the packages, and then nothing is installed.
 test-gpu: export PYTHONPATH := producer:worker:$(PYTHONPATH)
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: $(if $(GPU_PYTHON),,install)
 	$(or $(GPU_PYTHON),$(BIN)/python) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
-	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu/test_kernels.py tests/gpu/test_model.py
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -m '' tests/gpu/test_kernels.py tests/gpu/test_model.py
 	$(or $(GPU_PYTHON),$(BIN)/python) ops/gpu_bench.py
 
 test-large: install redis

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import uuid
 
 import psutil
 import pytest
@@ -93,13 +94,14 @@ def test_text_cannot_drive_the_terminal():
 
 
 def test_demo_streams_and_leaves_nothing_running(real_files):
-    before = set(psutil.pids())
-    run = inferq("demo", "--model", real_files.name)
+    # Its children inherit the mark, and other tests' processes lack it.
+    mark = uuid.uuid4().hex
+    run = inferq("demo", "--model", real_files.name, MARK=mark)
     assert run.returncode == 0, run.stderr
     assert "4 streams through Redis" in run.stdout
     assert "def " in run.stdout
-    newer = [p for p in psutil.process_iter(["cmdline"]) if p.pid not in before]
-    assert not [p for p in newer if "inferq" in " ".join(p.info["cmdline"] or ())]
+    environments = {p: p.info["environ"] or {} for p in psutil.process_iter(["environ"])}
+    assert not [p for p, environment in environments.items() if environment.get("MARK") == mark]
 
 
 def test_verify_without_redis(tiny_folder):

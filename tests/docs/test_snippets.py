@@ -41,6 +41,8 @@ def test_a_page_s_snippets_run(page, served, tmp_path):
     environment = os.environ | {"INFERQ_REDIS": served.url, "INFERQ_PORT": str(port)}
     local = {
         "redis://localhost:6379": served.url,
+        "Client()": f"Client({served.url!r})",
+        "Client(queue": f"Client({served.url!r}, queue",
         "redis-cli ": f"redis-cli -e -u {served.url} ",
         "localhost:8000": f"127.0.0.1:{port}",
         ". .venv/bin/activate\n": "",

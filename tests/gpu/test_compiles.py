@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,15 +20,12 @@ def compile_for(capability):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
-@pytest.fixture(scope="module")
-def runs():
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(TARGETS, pool.map(compile_for, TARGETS), strict=True))
-
-
-@pytest.mark.parametrize("capability", TARGETS)
-def test_every_kernel_compiles_for_an_8b_llama(runs, capability):
-    run, instruction = runs[capability], "wgmma.mma_async" if capability == "90" else "mma.sync"
+@pytest.mark.parametrize(
+    "capability", ["90", *(pytest.param(other, marks=pytest.mark.slow) for other in ("80", "86"))]
+)
+def test_every_kernel_compiles_for_an_8b_llama(capability):
+    run = compile_for(capability)
+    instruction = "wgmma.mma_async" if capability == "90" else "mma.sync"
     assert run.returncode == 0, run.stderr
     variants = [json.loads(line) for line in run.stdout.splitlines()]
     assert {variant["name"] for variant in variants} == KERNELS | (

@@ -81,6 +81,7 @@ def test_attention_on_ragged_batches(
     close(torch.cat(ops.attention(kernels, *case)), torch.cat(ops.attention(reference, *case)))
 
 
+@pytest.mark.slow
 def test_a_query_is_the_same_in_a_prefill_and_with_its_segments_apart(
     kernels, reference, dtype, close
 ):

@@ -128,7 +128,7 @@ def test_speculation_with_int8_weights(folder, load_triton, method):
     assert done.metrics.drafted_tokens and outcomes([done]) == outcomes(plain)
 
 
-@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+@pytest.mark.parametrize("preemption", ["recompute", pytest.param("swap", marks=pytest.mark.slow)])
 def test_preemption_with_a_token_in_flight(folder, load_triton, preemption):
     records = [record([first] * 14, 6, seed=first, top_logprobs=0) for first in (20, 21)]
     squeezed = generate(

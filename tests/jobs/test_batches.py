@@ -24,6 +24,7 @@ def resident_mb(process):
     return max(each.memory_info().rss for each in [parent, *parent.children()]) >> 20
 
 
+@pytest.mark.slow
 def test_ten_thousand_lines_with_the_job_killed_halfway(fleet, tmp_path, redis, keys):
     # Events expire long before another job comes, and must not be needed.
     worker, jobs = (

@@ -152,6 +152,7 @@ def test_refusals(mini, fields, code, field):
     assert (error.code, error.field) == (code, field)
 
 
+@pytest.mark.slow
 def test_through_redis_with_a_takeover(fleet, client, mini):
     workers = fleet.start(2, scripted=False, model=MINI, lease=2)
     np.testing.assert_allclose(client.embed(TEXTS), embed(mini, TEXTS), atol=1e-5)

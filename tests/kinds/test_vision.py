@@ -159,6 +159,7 @@ def test_images_as_cameras_and_browsers_save_them():
         assert abs(np.asarray(_decode("f", content), float) - np.asarray(expected)).mean() < 6
 
 
+@pytest.mark.slow
 def test_smolvlm(tmp_path):
     from inferq_worker.models.files import find_model
     from support.engines import edit_json
@@ -175,6 +176,7 @@ def test_smolvlm(tmp_path):
     assert_matches(served, parts, done, 5e-3)
 
 
+@pytest.mark.slow
 def test_a_takeover_reads_the_image_again(llava, fleet, client):
     fleet.start(2, scripted=False, model=llava.folder, lease=2)
     request = question(picture(6), "dog", max_tokens=200, ignore_eos=True)

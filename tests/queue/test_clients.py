@@ -220,6 +220,8 @@ def test_one_bad_async_reader_fails_alone(server, queue, write, redis, keys):
 
 def test_the_producer_and_the_command_line_import_nothing_heavy():
     heavy = {"torch", "transformers", "numpy", "structlog", "psutil"}
-    code = "import sys, inferq.cli.main as main; main.build_app(); "
+    # redis imports OpenTelemetry if it is installed, and that imports psutil.
+    code = "import sys; sys.modules['opentelemetry'] = None; "
+    code += "import inferq.cli.main as main; main.build_app(); "
     code += f"sys.exit(bool({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

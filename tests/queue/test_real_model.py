@@ -140,5 +140,6 @@ def test_bench(inferq):
     assert all(row["tokens_per_s"] > 0 and row["gap_p50_ms"] <= row["gap_p99_ms"] for row in rows)
 
 
+@pytest.mark.slow
 def test_verify_through_the_queue(inferq):
     assert "PASSED" in inferq("verify")

@@ -4,7 +4,7 @@ from inferq import Start, Token
 from support import REAL_MODEL
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
 def test_smollm2_finishes_the_sentence_on_another_worker(fleet, client, real_files, kernels):
     options = {"scripted": False, "model": REAL_MODEL, "lease": 2}
     owner, standby = fleet.launch(**options), fleet.launch(**options, kernels=kernels)

@@ -115,6 +115,7 @@ def ask(text, **fields):
     return record
 
 
+@pytest.mark.slow
 def test_a_real_model_finishes_and_fits_the_schemas(real):
     schemas = list(SCHEMAS.values()) * 10
     question = "Give a short example in JSON."
