@@ -89,6 +89,7 @@ def test_tokens_equal_the_references_and_stay_exact(folder, load_triton):
     assert outcomes(apart) == outcomes(results)
 
 
+@pytest.mark.slow
 def test_adapters_in_graphs_with_fewer_slots_than_adapters(folder, load_triton, device, tmp_path):
     targets = (["q_proj", "up_proj", "embed_tokens"], ["down_proj", "lm_head"])
     adapters = [

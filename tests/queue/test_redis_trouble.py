@@ -91,7 +91,8 @@ def test_cut_connections_and_a_flush(start_redis, fleet_on):
 
 
 def test_a_full_redis_is_drained_not_overrun(start_redis, fleet_on):
-    server = start_redis("maxmemory 6mb")
+    # Latency histograms would add most of a megabyte, and so many more turns.
+    server = start_redis("maxmemory 4mb", "latency-tracking no")
     fleet = fleet_on(server.url)
     tickets = []
     with (
@@ -99,7 +100,9 @@ def test_a_full_redis_is_drained_not_overrun(start_redis, fleet_on):
         pytest.raises(RedisUnavailableError, match="memory"),
     ):
         for _ in range(1000):
-            tickets.append(client.submit(prompt="hi", max_tokens=1000, metadata="x" * 60_000))
+            tickets.append(client.submit(prompt="hi", max_tokens=100, metadata="x" * 60_000))
+    # Past the headroom, with nothing that will expire.
+    server.call("CONFIG", "SET", "maxmemory", int(server.call("INFO")["used_memory"] / 1.12))
     worker = fleet.start(retention=1, max_batch_size=2)
     wait_for(lambda: server.call("XLEN", KEYS.requests) == 0, 120)
     assert len(worker.logged("request done")) == len(tickets)

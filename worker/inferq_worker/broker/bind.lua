@@ -2,7 +2,8 @@
 -- Ties a request's id to one entry, so that it has one owner however often it was sent.
 
 -- A backlog that fills Redis can only shrink by being served, so requests still start a little
--- past maxmemory. Beyond that they wait for finished requests' events to expire.
+-- past maxmemory. Beyond that there may be nothing left to expire, so they go one at a time, each
+-- when the one before has expired.
 local HEADROOM = 1.1
 
 local stream, entry, id = args.stream, args.entry, args.id
@@ -29,7 +30,11 @@ elseif (first_stream ~= stream or first_entry ~= entry)
 end
 
 if args.generates and not record and memory_beyond(HEADROOM) then
-  return redis.error_reply('OOM Redis is over its maxmemory')
+  local last = redis.call('GET', prefix .. 'overfull')
+  if last and last ~= id and redis.call('EXISTS', run_key(last)) == 1 then
+    return redis.error_reply('OOM Redis is over its maxmemory')
+  end
+  redis.call('SET', prefix .. 'overfull', id, 'PX', ABANDONED_MS)
 end
 
 local claim = claim_key(stream, entry)

@@ -18,7 +18,7 @@ _HONOURED = {
     "stop_strings": "stop",
 }
 # Settings that would change the output, each with the value at which it does not.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "dola_layers": None,
