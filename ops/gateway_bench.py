@@ -27,7 +27,7 @@ async def connect(port: int) -> Connection:
 async def over_http(connection: Connection, prompt: str) -> tuple[float, float, str]:
     """The times of the first token and of the end, and the text."""
     reader, writer = connection
-    body = json.dumps({"prompt": prompt, "stream": True})
+    body = json.dumps({"prompt": prompt, "stream": True, "max_tokens": 200})
     head = f"host: here\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
     writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
     await reader.readuntil(b"data: ")

@@ -15,7 +15,12 @@ def main() -> None:
     titles = list(dict.fromkeys(row[0] for row in rows))
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "inferq"})
     figure, (panels,) = pyplot.subplots(
-        1, len(titles), figsize=(9, 3.2), sharey=True, squeeze=False, layout="constrained"
+        1,
+        len(titles),
+        figsize=(5 * len(titles), 3.2),
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
     )
     for title, panel in zip(titles, panels, strict=True):
         own = [row[1:] for row in rows if row[0] == title]
@@ -26,6 +31,7 @@ def main() -> None:
         panel.set_xticks(range(len(own)), [row[0] for row in own])
         panel.set(title=title, xlabel="streams")
         panel.spines[["top", "right"]].set_visible(False)
+    panels[0].margins(y=0.15)
     panels[0].set_ylabel("output tokens a second")
     panels[0].legend(frameon=False, loc="upper left")
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
