@@ -30,6 +30,8 @@ static void store_f16(void *p, vec x) {
 }
 
 #define INT8_ROWS 10
+#define WEIGHT_BIAS 128
+#define NARROW_SUMS 0
 
 static int has_fast_dot(void) { return 1; }
 
@@ -39,5 +41,7 @@ static ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
         sums[i / 4] += ((uint8_t *)&weights)[i] * ((int8_t *)&x)[i];
     return sums;
 }
+
+INLINE ivec dot_totals(int fast, ivec sums) { return sums; }
 
 #include "kernels.h"

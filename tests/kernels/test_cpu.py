@@ -139,15 +139,22 @@ def test_int8(kernels, native, reference, rows, inputs, features):
 
 
 def extreme_sums(kernels):
-    """Inputs that int8 holds exactly, and products as large as they get."""
-    signs = [ops.values(0, 5, 64).sign() * largest for largest in (64, 127)]
-    batch = ops.prompt_batch(kernels, [0] * 5)
+    """Each row meets weights that point its own way, where the products are as large as they get."""
+    signs = ops.values(0, 32, 64).sign()
+    shapes = signs * (torch.arange(64) % 32 * 11 % 32 <= torch.arange(32)[:, None])
+    shapes = torch.cat([shapes, shapes.abs(), -shapes.abs(), ops.values(1, 32, 64) ** 3])
+    batch = ops.prompt_batch(kernels, [0] * len(shapes))
     x, out = (
         ops.filled(kernels, batch, Extent.TOKENS, t, torch.float32)
-        for t in (signs[0], torch.zeros(5, 5))
+        for t in (shapes, torch.zeros(len(shapes), len(shapes)))
     )
-    kernels.linear(x, kernels.int8_matrix(Projection(signs[1])), out)
-    assert torch.equal(out.used, signs[0] @ signs[1].T)
+    # The smaller has scales that fp16 holds with one digit or two.
+    for size in (1, 1e-5):
+        kernels.linear(x, kernels.int8_matrix(Projection(shapes * size)), out)
+        norms = shapes.norm(dim=1)
+        errors = (out.used / size - shapes @ shapes.T) / (norms * norms[:, None])
+        # Rounding moves the two norms by up to 2 in 144 and 2 in 111. A sum that wraps is off by 1.
+        assert errors.abs().max() < 2 / 144 + 2 / 111
 
 
 def test_int8_never_saturates(kernels):

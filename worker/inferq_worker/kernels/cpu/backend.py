@@ -77,10 +77,9 @@ class CpuKernels(Kernels):
         outputs, inputs = layer.weight.shape
         parts = [layer, partner] if partner else [layer]
         numbers, scales = zip(*(quantise(part.weight) for part in parts), strict=True)
+        quads = [(each ^ -128).unflatten(2, (4, -1)).mT.flatten(2) for each in numbers]
         # [panels, blocks, lines, outputs, 4], with four weights moved as one word.
-        lines = self._side_by_side([(each ^ -128).view(torch.int32) for each in numbers]).permute(
-            0, 2, 3, 1
-        )
+        lines = self._side_by_side([each.view(torch.int32) for each in quads]).permute(0, 2, 3, 1)
         ends = self._side_by_side(scales).transpose(1, 2).flatten().view(torch.int32)
         packed = torch.cat([lines.flatten(2), ends.view(*lines.shape[:2], -1)], 2).view(torch.int8)
         data = self.allocate(packed.shape, torch.int8).copy_(packed)

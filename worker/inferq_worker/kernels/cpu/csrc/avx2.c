@@ -23,6 +23,8 @@ INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p));
 INLINE void store_f16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0)); }
 
 #define INT8_ROWS 5
+#define WEIGHT_BIAS 128
+#define NARROW_SUMS 1
 
 /* Older tools know neither the feature's name nor its encoding. */
 #if __GNUC__ >= 11
@@ -38,8 +40,11 @@ INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
         __asm__(FAST_DOT : "+x"(sums) : "x"(weights), "x"(x));
         return sums;
     }
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
-    return sums + (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    return (ivec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+}
+
+INLINE ivec dot_totals(int fast, ivec sums) {
+    return fast ? sums : (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
 #include "kernels.h"

@@ -23,6 +23,8 @@ INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p
 INLINE void store_f16(void *p, vec x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, 0)); }
 
 #define INT8_ROWS 10
+#define WEIGHT_BIAS 128
+#define NARROW_SUMS 1
 
 INLINE int has_fast_dot(void) { return __builtin_cpu_supports("avx512vnni"); }
 
@@ -31,8 +33,11 @@ INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
         __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
         return sums;
     }
-    __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
-    return sums + (ivec)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+    return (ivec)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)weights, (__m512i)x));
+}
+
+INLINE ivec dot_totals(int fast, ivec sums) {
+    return fast ? sums : (ivec)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
 }
 
 #include "kernels.h"

@@ -2,64 +2,15 @@
  *
  * Weights and inputs both have a scale for each BLOCK of k. A block's products are summed as
  * integers, which have no order to depend on, and the blocks are added in order as floats. A panel's
- * block is BLOCK / 4 lines, each with four weights of every output, and then fp16 scales.
+ * block is QUADS lines, each with four weights of every output, and then fp16 scales.
  *
- * x86 multiplies unsigned bytes by signed ones, so weights are stored plus 128. Without VNNI it adds
- * two products with saturation at 16 bits, so inputs go up to 64 only. Full bytes would take a third
- * multiply, or twice as many, and end up hardly faster than floats. */
+ * x86 multiplies unsigned bytes by signed ones, so weights are stored plus 128. */
 #pragma once
 
 #include "matrix.h"
+#include "quantise.h"
 
-enum { BLOCK = 32, BLOCK_BYTES = (BLOCK + 2) * PANEL, MAX_INPUT = 64, INT8_AHEAD = 1536 };
-
-typedef struct {
-    int8_t numbers[BLOCK];
-    float scale;
-    /* What the sums start from, to take the 128 out again. */
-    int32_t offset;
-} input_block;
-
-INLINE void quantise_block(input_block *to, const float *x, int count) {
-    vec parts[BLOCK / LANES], peaks = splat(0);
-    UNROLL for (int v = 0; v < BLOCK / LANES; v++) {
-        parts[v] = load_some(x + v * LANES, count - v * LANES, 0);
-        /* As integers, sizes order as they do as floats, and NaN is the largest. */
-        ivec size = (ivec)parts[v] & 0x7fffffff;
-        peaks = choose(size > (ivec)peaks, (vec)size, peaks);
-    }
-    int32_t bits = 0, rounded[BLOCK], total = 0;
-    UNROLL for (int i = 0; i < LANES; i++) bits = ((ivec)peaks)[i] > bits ? ((ivec)peaks)[i] : bits;
-    float peak;
-    memcpy(&peak, &bits, sizeof peak);
-    float factor = peak > 1e-30f ? MAX_INPUT / peak : 0;
-    UNROLL for (int v = 0; v < BLOCK / LANES; v++)
-        store(rounded + v * LANES, fused(parts[v], splat(factor), splat(0x1.8p23f)));
-    for (int i = 0; i < BLOCK; i++) to->numbers[i] = (int8_t)rounded[i];
-    for (int i = 0; i < BLOCK; i++) total += to->numbers[i];
-    to->scale = peak / MAX_INPUT;
-#if defined(DOT_IS_SIGNED)
-    total = 0;
-#endif
-    to->offset = -128 * total;
-}
-
-/* `staged` is [rows, blocks]. */
-static void quantise_rows(const iq_op *op, int64_t first_row, int rows, input_block *staged) {
-    for (int r = 0; r < rows; r++) {
-        const float *x = (const float *)op->x + (first_row + r) * op->k;
-        float factor = op->norm ? inverse_rms(x, op->k, op->eps) : 1, scaled[BLOCK];
-        for (int at = 0; at < op->k; at += BLOCK, staged++) {
-            if (at + BLOCK > op->k) {
-                if (op->norm) scale_row(scaled, x + at, factor, op->norm + at, op->k - at);
-                quantise_block(staged, op->norm ? scaled : x + at, op->k - at);
-                continue;
-            }
-            if (op->norm) scale_row(scaled, x + at, factor, op->norm + at, BLOCK);
-            quantise_block(staged, op->norm ? scaled : x + at, BLOCK);
-        }
-    }
-}
+enum { BLOCK_BYTES = (BLOCK + 2) * PANEL, INT8_AHEAD = 1536 };
 
 INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, const char *weights,
                       float *sums, const char *ahead, size_t step) {
@@ -71,11 +22,11 @@ INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, cons
         ivec low[INT8_ROWS], high[INT8_ROWS];
         UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = (ivec){0} + x[r * blocks].offset;
         for (size_t at = 0; at < step; at += 64) __builtin_prefetch(ahead + at);
-        UNROLL for (int quad = 0; quad < BLOCK / 4; quad++) {
+        UNROLL for (int quad = 0; quad < QUADS; quad++) {
             const char *line = weights + quad * 4 * PANEL;
             ivec left = (ivec)load(line), right = (ivec)load(line + sizeof(vec));
             UNROLL for (int r = 0; r < rows; r++) {
-                ivec input = (ivec)splat(((const float *)x[r * blocks].numbers)[quad]);
+                ivec input = (ivec)splat(((const float *)x[r * blocks].quads)[quad]);
                 low[r] = dot_quads(fast, low[r], left, input);
                 high[r] = dot_quads(fast, high[r], right, input);
                 SETTLE(low[r]);
@@ -86,9 +37,9 @@ INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, cons
         vec left = load_f16(scales), right = load_f16(scales + 2 * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             float *to = sums + r * PANEL, scale = x[r * blocks].scale;
-            store(to, fused(__builtin_convertvector(low[r], vec), left * scale, load(to)));
+            store(to, fused(__builtin_convertvector(dot_totals(fast, low[r]), vec), left * scale, load(to)));
             to += LANES;
-            store(to, fused(__builtin_convertvector(high[r], vec), right * scale, load(to)));
+            store(to, fused(__builtin_convertvector(dot_totals(fast, high[r]), vec), right * scale, load(to)));
         }
     }
 }

@@ -21,7 +21,8 @@ INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vl
 INLINE void store_f16(void *p, vec x) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
 #define INT8_ROWS 8
-#define DOT_IS_SIGNED
+#define WEIGHT_BIAS 0
+#define NARROW_SUMS 0
 
 #if defined(HWCAP_ASIMDDP)
 INLINE int has_fast_dot(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
@@ -38,6 +39,8 @@ INLINE ivec dot_quads(int fast, ivec sums, ivec weights, ivec x) {
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
     return (ivec)vpadalq_s16((int32x4_t)sums, pairs);
 }
+
+INLINE ivec dot_totals(int fast, ivec sums) { return sums; }
 
 #include "kernels.h"
 #endif
