@@ -16,16 +16,16 @@ from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 from transformers.generation.configuration_utils import ContinuousBatchingConfig
 
-from inferq_worker.devices import open_device
 from inferq_worker.intake.profile import Profile
-from inferq_worker.job import Options, Record
 from inferq_worker.loaded import LoadedModel
-from inferq_worker.loading import build_runner
+from inferq_worker.loading.devices import open_device
+from inferq_worker.loading.model import build_runner
+from inferq_worker.loading.scheduling import build_scheduler
 from inferq_worker.local import generate
 from inferq_worker.models.architecture import Architecture
 from inferq_worker.models.decoder import Decoder
+from inferq_worker.record import Options, Record
 from inferq_worker.sampling.matchers import Grammars
-from inferq_worker.scheduling import build_scheduler
 from inferq_worker.settings import ModelOptions
 from inferq_worker.vocabulary import Vocabulary
 

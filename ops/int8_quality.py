@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from harness import MODEL
 
-from inferq_worker.loading import load_model
+from inferq_worker.loading.model import load_model
 from inferq_worker.models.files import ModelFiles, find_model
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.runner.model_runner import ModelRunner

@@ -10,28 +10,21 @@ from typing import Any, Self
 import redis
 import redis.asyncio
 
-from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
+from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Endpoint
+from inferq.cursor import CANCEL_TTL_S, READ_COUNT, Cursor
+from inferq.fleet_state import live_workers
 from inferq.keys import FIELD, GROUP, Keys
 from inferq.protocol import (
     NORMAL_CLASS,
     Done,
     Start,
     Token,
-    WantedAdapters,
     WorkerStatus,
     request_hash,
 )
-from inferq.reading import (
-    CANCEL_TTL_S,
-    READ_COUNT,
-    Cursor,
-    Outage,
-    check_backlog,
-    live_workers,
-    read_wanted,
-)
+from inferq.retrying import Backoff, Outage
 from inferq.shared_reads import SharedReads
-from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
+from inferq.ticket import RequestLike, Ticket, as_ticket, check_backlog, encode_request
 from inferq.typed import T, instance_of, response_format
 from inferq.vectors import embeddings_of, scores_of
 
@@ -136,9 +129,6 @@ class AsyncClient:
     async def workers(self) -> dict[str, WorkerStatus]:
         workers: dict[str, WorkerStatus] = await self._call(self._workers)
         return workers
-
-    async def _wanted_adapters(self) -> WantedAdapters:
-        return read_wanted(await self._call(lambda r: r.get(self._keys.adapters)))
 
     async def close(self) -> None:
         await self._reads.close()

@@ -12,7 +12,7 @@ import msgspec
 from inferq.batch_files import UNDECODABLE
 from inferq.errors import InferqError, InvalidRequestError, RequestError
 from inferq.keys import Keys, stream_of
-from inferq.openai import error_body, response_body
+from inferq.openai.responses import error_body, interruption, response_body
 from inferq.protocol import VERSION, Done, Error
 
 _PAGE = 256
@@ -142,9 +142,8 @@ def _result(line: Line, stored: bytes | None) -> dict[str, Any]:
         message = {"message": event.message} if isinstance(event, Error) else {}
         return {"line": line.number, **kept, **message, "id": fields.get("id", event.id)}
     result = {"line": line.number, "id": event.id, "custom_id": fields.get("custom_id")}
-    if isinstance(event, Done) and event.finish_reason in ("cancelled", "timeout"):
-        cause = f"line {line.number}: the request ended with {event.finish_reason}"
-        event = RequestError(cause, event.finish_reason)
+    if isinstance(event, Done) and (error := interruption(event)):
+        event = RequestError(f"line {line.number}: {error}", error.code, retryable=True)
     if not isinstance(event, Done):
         return result | {"response": None, "error": error_body(event)["error"]}
     url, body = (msgspec.json.decode(fields[name]) for name in ("url", "body"))

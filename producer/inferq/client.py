@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import redis
 
-from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Backoff, Endpoint
+from inferq.connection import DEFAULT_URL, REDIS_ERRORS, Endpoint
+from inferq.cursor import CANCEL_TTL_S, READ_COUNT, Cursor
+from inferq.fleet_state import live_workers
 from inferq.keys import FIELD, GROUP, Keys
 from inferq.protocol import NORMAL_CLASS, Done, Start, Token, WorkerStatus, request_hash
-from inferq.reading import CANCEL_TTL_S, READ_COUNT, Cursor, Outage, check_backlog, live_workers
-from inferq.ticket import RequestLike, Ticket, as_ticket, encode_request
+from inferq.retrying import Backoff, Outage
+from inferq.ticket import RequestLike, Ticket, as_ticket, check_backlog, encode_request
 from inferq.typed import T, instance_of, response_format
 from inferq.vectors import embeddings_of, scores_of
 

@@ -1,7 +1,5 @@
-"""From a URL to a Redis client, and what to do when that client fails."""
+"""From a URL to a Redis client, and from its failures to messages with no password in them."""
 
-import random
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -27,13 +25,6 @@ _TLS_KEYS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_password"}
 _TLS_KEYS |= {"ssl_cert_reqs", "ssl_check_hostname"}
 # A primary that was demoted keeps its connections, while its name may have moved to the new one.
 _RECONNECT_AFTER = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
-_PASSING_REPLIES = (
-    exceptions.ReadOnlyError,
-    exceptions.OutOfMemoryError,
-    exceptions.ClusterDownError,
-    exceptions.TryAgainError,
-)
-_PASSING_PREFIXES = ("BUSY ", "MISCONF", "NOREPLICAS", "UNBLOCKED", "MASTERDOWN")
 
 
 class Endpoint:
@@ -127,7 +118,7 @@ class Endpoint:
         return finder.master_for(self._service, **options, **pool)
 
     def failure(self, error: BaseException) -> RedisUnavailableError:
-        verb = "refused a command" if _is_refusal(error) else "is unreachable"
+        verb = "refused a command" if is_refusal(error) else "is unreachable"
         return RedisUnavailableError(f"Redis at {self} {verb}: {self.describe(error)}")
 
     def describe(self, error: BaseException) -> str:
@@ -138,36 +129,5 @@ class Endpoint:
         return text
 
 
-def _is_refusal(error: BaseException) -> bool:
+def is_refusal(error: BaseException) -> bool:
     return isinstance(error, exceptions.ResponseError | exceptions.AuthenticationError)
-
-
-def may_pass(error: BaseException) -> bool:
-    """Whether waiting can cure the error, unlike a wrong password or a missing permission."""
-    if isinstance(error, _PASSING_REPLIES) or str(error).startswith(_PASSING_PREFIXES):
-        return True
-    return not _is_refusal(error) and not isinstance(
-        error.__cause__, exceptions.AuthenticationError
-    )
-
-
-class Backoff:
-    """Growing pauses over one run of failures."""
-
-    def __init__(self) -> None:
-        self._since: float | None = None
-
-    @property
-    def failing(self) -> bool:
-        return self._since is not None
-
-    def elapsed(self) -> float:
-        return 0 if self._since is None else time.monotonic() - self._since
-
-    def next_pause(self) -> float:
-        if self._since is None:
-            self._since = time.monotonic()
-        return min(0.02 + self.elapsed() / 2, 0.5) * random.uniform(0.7, 1)
-
-    def reset(self) -> None:
-        self._since = None

@@ -9,8 +9,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from inferq.cursor import Cursor, Entry
 from inferq.errors import InferqError
-from inferq.reading import Cursor, Entry
 
 _MAX_STREAMS = 64
 

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 import redis
 
+from inferq.fleet_state import live_workers
 from inferq.keys import GROUP, Keys, class_of, stream_of
 from inferq.protocol import CLASS_PATTERN, WorkerStatus
-from inferq.reading import live_workers
 
 _USUAL_CLASSES = ("high", "normal", "low")
 

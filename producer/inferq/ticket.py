@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from inferq.errors import InvalidRequestError
+from inferq.errors import BacklogFullError, InvalidRequestError
+from inferq.keys import Keys
 from inferq.protocol import ID_PATTERN, NORMAL_CLASS, Request
 from inferq.typed import response_format
 
@@ -71,3 +72,10 @@ def _checked_id(request_id: object) -> str:
     raise InvalidRequestError(
         "id: must be a string of 1 to 128 of A-Z a-z 0-9 _ . : -", "invalid_request", "id"
     )
+
+
+def check_backlog(keys: Keys, backlog: int, limit: int) -> None:
+    if backlog >= limit:
+        raise BacklogFullError(
+            f"queue {keys.queue!r} has {backlog} requests waiting, and the limit is {limit}"
+        )

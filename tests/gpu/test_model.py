@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from inferq_worker import loading
-from inferq_worker.devices import Room
 from inferq_worker.kernels.cuda.backend import TritonKernels
+from inferq_worker.loading import model as loading
+from inferq_worker.loading.devices import Room
 from inferq_worker.local import generate
 from inferq_worker.models.files import find_model
 from inferq_worker.scheduler.policy import Limits

@@ -139,7 +139,7 @@ def test_int8(kernels, native, reference, rows, inputs, features):
 
 
 def extreme_sums(kernels):
-    """Each row meets weights that point its own way, where the products are as large as they get."""
+    """Each row meets weights that point its own way, so products are as large as they get."""
     signs = ops.values(0, 32, 64).sign()
     shapes = signs * (torch.arange(64) % 32 * 11 % 32 <= torch.arange(32)[:, None])
     shapes = torch.cat([shapes, shapes.abs(), -shapes.abs(), ops.values(1, 32, 64) ** 3])

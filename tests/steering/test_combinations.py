@@ -10,9 +10,10 @@ from inferq.protocol import Done, Token
 from inferq_worker.engine import Engine
 from inferq_worker.intake.preparer import Preparer
 from inferq_worker.intake.profile import Rules
-from inferq_worker.job import Job, Pick, Record
+from inferq_worker.job import Job, Pick
 from inferq_worker.local import burst
 from inferq_worker.models.tokenizer import load_tokenizer
+from inferq_worker.record import Record
 from support.engines import load
 from support.puppet import assert_consistent, tool
 

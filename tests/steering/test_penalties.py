@@ -9,8 +9,9 @@ import torch
 import transformers
 
 from inferq.protocol import RepetitionDetection
-from inferq_worker.job import Dry, Pick
+from inferq_worker.job import Pick
 from inferq_worker.kernels.reference import edit_logits
+from inferq_worker.record import Dry
 from inferq_worker.sampling.adaptive import Adaptive
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.processor import Place

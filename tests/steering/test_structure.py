@@ -14,8 +14,8 @@ import msgspec
 import pydantic
 import pytest
 
-from inferq_worker.job import RefusalError
 from inferq_worker.local import generate
+from inferq_worker.refusal import RefusalError
 from support import REAL_MODEL
 from support.engines import load
 from support.puppet import calls_of, puppet, tool

@@ -2,9 +2,9 @@
 
 import json
 
-from inferq_worker.job import Options, Record
-from inferq_worker.loading import load_model
+from inferq_worker.loading.model import load_model
 from inferq_worker.models.files import find_model
+from inferq_worker.record import Options, Record
 from inferq_worker.settings import ModelOptions
 
 

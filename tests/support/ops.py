@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from inferq_worker.job import Dry, Pick
+from inferq_worker.job import Pick
 from inferq_worker.kernels.batch import Extent
 from inferq_worker.kernels.interface import Attention, LayerCache, Norm, Projection
 from inferq_worker.kernels.lora import Lora, LoraSlots, Packed
+from inferq_worker.record import Dry
 from inferq_worker.runner.inputs import fill_batch
 from inferq_worker.sampling.draws import Draws, read_logprob
 from inferq_worker.sampling.sampler import Sampler

@@ -18,11 +18,11 @@ from inferq_worker import commands
 from inferq_worker.intake.profile import Profile
 from inferq_worker.job import Pick
 from inferq_worker.loaded import LoadedModel
+from inferq_worker.loading.scheduling import Resources, build_scheduler
+from inferq_worker.loading.sizing import CPU_LIMITS, step_limits
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.sampling.noise import noise_key
-from inferq_worker.scheduling import Resources, build_scheduler
-from inferq_worker.sizing import CPU_LIMITS, step_limits
 from inferq_worker.telemetry.spans import HostSpan
 from inferq_worker.vocabulary import Vocabulary
 

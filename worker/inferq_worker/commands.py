@@ -28,7 +28,7 @@ def _require_extra(extra: str = "worker") -> None:
 
 def load_real_model(files: "ModelFiles", options: WorkerOptions) -> "LoadedModel":
     # torch takes seconds to import, and a wrong URL or model name should not wait for it.
-    from inferq_worker.loading import load_model
+    from inferq_worker.loading.model import load_model
 
     return load_model(files, options)
 

@@ -9,8 +9,9 @@ import structlog
 
 from inferq.protocol import Snapshot
 from inferq_worker.generation import Branch
-from inferq_worker.job import Emission, Identity, Job, RefusalError
+from inferq_worker.job import Emission, Identity, Job
 from inferq_worker.loaded import LoadedModel
+from inferq_worker.refusal import RefusalError
 from inferq_worker.roster import Roster
 from inferq_worker.runner.interface import Collect, DeviceLostError, StepTooLargeError
 from inferq_worker.scheduler.pending import PendingQueue

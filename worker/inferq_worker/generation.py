@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from inferq.protocol import Event, Metrics, Token, Usage
-from inferq_worker.job import HistoryToken, Identity, Job, Medium, Pick, Reading
+from inferq_worker.job import HistoryToken, Identity, Job, Medium, Pick
 from inferq_worker.output.events import Events
 from inferq_worker.output.transcript import Transcript
 from inferq_worker.output.vectors import Vectors
+from inferq_worker.record import Reading
 from inferq_worker.sampling.sampler import Sampler
 from inferq_worker.scheduler.sequence import Origin, Sequence
 from inferq_worker.vocabulary import Vocabulary

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from inferq.errors import error_from_event
 from inferq.protocol import Done, Error
 from inferq_worker.engine import Engine, Tick
-from inferq_worker.job import Emission, Job, Record
+from inferq_worker.job import Emission, Job
 from inferq_worker.loaded import LoadedModel
+from inferq_worker.record import Record
 
 
 class Burst(NamedTuple):

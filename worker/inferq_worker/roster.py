@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from inferq.protocol import Event, FinishReason, RequestSnapshot
 from inferq_worker.generation import Branch, Generation
-from inferq_worker.job import Emission, Identity, Job, Pick, RefusalError
+from inferq_worker.job import Emission, Identity, Job, Pick
+from inferq_worker.refusal import RefusalError
 from inferq_worker.sampling.draws import NO_TOKEN
 from inferq_worker.scheduler.pending import Arrivals
 from inferq_worker.scheduler.scheduler import Scheduler

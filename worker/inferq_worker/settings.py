@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, structs
 
-from inferq.cli.options import Count, Port, QueueOptions, about
+from inferq.cli.options import Count, Port, QueueOptions, about, flag_of
 from inferq.errors import InferqError
 from inferq.protocol import CLASS_PATTERN
 from inferq_worker.intake.profile import Rules
@@ -93,7 +93,7 @@ class ModelOptions(QueueOptions, kw_only=True):
         }
         for name in given_model_options(self).keys() & needs:
             if not needs[name][0]:
-                raise InferqError(f"--{name.replace('_', '-')} needs {needs[name][1]}")
+                raise InferqError(f"{flag_of(name)} needs {needs[name][1]}")
         if self.policy in ("latency_first", "deadline") and not self.chunked_prefill:
             raise InferqError(f"--policy {self.policy} needs --chunked-prefill")
         self.class_weights()
@@ -143,7 +143,7 @@ class WorkerOptions(ModelOptions, kw_only=True):
         ):
             default = next(field.default for field in structs.fields(self) if field.name == name)
             if getattr(self, name) != default and not works:
-                raise InferqError(f"--{name.replace('_', '-')} needs {need}")
+                raise InferqError(f"{flag_of(name)} needs {need}")
 
     def rules(self) -> Rules:
         def pair(markers: str | None) -> tuple[str, str] | None:

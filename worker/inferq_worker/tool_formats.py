@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from inferq.protocol import FunctionCall
-from inferq_worker.job import Calls
+from inferq_worker.record import Calls
 
 
 class _WrittenCall(msgspec.Struct, forbid_unknown_fields=True):

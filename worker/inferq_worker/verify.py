@@ -6,16 +6,17 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
+from inferq.cli.options import flag_of
 from inferq.client import Client
 from inferq.errors import InferqError, NoWorkerError
 from inferq.protocol import Done, Logprob
-from inferq_worker.job import Options, Record
-from inferq_worker.kinds import task_of
-from inferq_worker.loading import load_model
+from inferq_worker.loading.kinds import task_of
+from inferq_worker.loading.model import load_model
 from inferq_worker.local import generate
 from inferq_worker.models.config import read_config
 from inferq_worker.models.files import ModelFiles, find_model
 from inferq_worker.models.tokenizer import load_tokenizer
+from inferq_worker.record import Options, Record
 from inferq_worker.settings import ModelOptions, given_model_options
 
 _TEXTS = (
@@ -113,7 +114,7 @@ def _answer_here(options: ModelOptions) -> tuple[ModelFiles, list[Answer]]:
 
 def _answer_from_queue(options: ModelOptions) -> tuple[ModelFiles, list[Answer]]:
     if given := given_model_options(options):
-        raise InferqError(f"--{min(given).replace('_', '-')} needs --model")
+        raise InferqError(f"{flag_of(min(given))} needs --model")
     with Client(options.redis, options.queue) as client:
         status = next((s for s in client.workers().values() if s.state == "ready"), None)
         if not status:

@@ -8,9 +8,9 @@ from inferq.cli.options import Command, QueueOptions, about, argument
 from inferq.cli.terminal import printable
 from inferq.client import Client
 from inferq.connection import Endpoint
+from inferq.fleet_state import read_wanted
 from inferq.keys import Keys
 from inferq.protocol import BASE_ADAPTER
-from inferq.reading import read_wanted
 
 _SOURCE = "A hub name, or a folder under --adapter-dir."
 

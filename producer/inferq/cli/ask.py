@@ -4,8 +4,8 @@ import importlib
 import json
 import sys
 import uuid
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import Annotated
 
 import msgspec
@@ -14,10 +14,9 @@ from inferq.cli.options import Command, QueueOptions, about, argument
 from inferq.cli.terminal import complain, printable
 from inferq.client import Client
 from inferq.errors import InferqError, NoWorkerError, RequestError
-from inferq.protocol import NORMAL_CLASS, Done, Token
+from inferq.protocol import NORMAL_CLASS, Done, Start, Token
 
 _WORKER_WAIT_S = 3
-_SESSION = uuid.uuid4().hex
 
 
 class AskOptions(QueueOptions, kw_only=True):
@@ -37,66 +36,73 @@ def ask(options: AskOptions) -> None:
     """Send one request and print its stream, or hold a conversation."""
     if options.raw and (options.system or options.text is None):
         raise InferqError("--raw leaves the chat template out, so it takes TEXT and no --system")
-    messages = [{"role": "system", "content": options.system}] if options.system else []
+    system = [{"role": "system", "content": options.system}] if options.system else []
     with Client(options.redis, options.queue, worker_wait=_WORKER_WAIT_S) as client:
         if options.text is None:
-            return _converse(client, options, messages)
+            return _Conversation(client, options, system).run()
         text = _read_input() if options.text == "-" else options.text
-        chat = {"messages": [*messages, {"role": "user", "content": text}]}
-        _answer(client, options, {"prompt": text} if options.raw else chat, [])
+        chat = {"messages": [*system, {"role": "user", "content": text}]}
+        with _asking(client, options, {"prompt": text} if options.raw else chat) as events:
+            for event in events:
+                _show(event, options.json)
     return None
 
 
-def _converse(client: Client, options: AskOptions, messages: list[dict[str, str]]) -> None:
-    """Ctrl-C ends an answer, and Ctrl-D the conversation."""
-    if interactive := sys.stdin.isatty():
-        # Importing it gives `input` its editing and history.
-        with suppress(ImportError):
-            importlib.import_module("readline")
-    while True:
+class _Conversation:
+    def __init__(self, client: Client, options: AskOptions, system: list[dict[str, str]]) -> None:
+        self._client = client
+        self._options = options
+        self._system = system
+        self._session = uuid.uuid4().hex
+        self._turns: list[dict[str, str]] = []
+
+    def run(self) -> None:
+        if interactive := sys.stdin.isatty():
+            # Importing it gives `input` its editing and history.
+            with suppress(ImportError):
+                importlib.import_module("readline")
+        while True:
+            try:
+                if (question := input("> " if interactive else "")).strip():
+                    self._take_turn({"role": "user", "content": question})
+            except EOFError:
+                return
+            except RequestError as error:
+                if not interactive:
+                    raise
+                complain(str(error))
+
+    def _take_turn(self, question: dict[str, str]) -> None:
+        """Forgets the oldest turns, if the question fits without them."""
+        turns = [*self._turns, question]
+        while True:
+            try:
+                self._turns = [*turns, {"role": "assistant", "content": self._answer(turns)}]
+                return
+            except RequestError as error:
+                if error.code != "context_overflow" or len(turns) == 1:
+                    raise
+                del turns[:2]
+
+    def _answer(self, turns: list[dict[str, str]]) -> str:
+        """Ctrl-C ends it where it stands."""
+        fields, text = {"messages": self._system + turns, "session": self._session}, ""
         try:
-            question = {"role": "user", "content": input("> " if interactive else "")}
-        except EOFError:
-            return
-        if not question["content"].strip():
-            continue
-        pieces: list[str] = []
-        try:
-            _answer_in_context(client, options, messages, question, pieces)
+            with _asking(self._client, self._options, fields) as events:
+                for event in events:
+                    _show(event, self._options.json)
+                    if isinstance(event, Token) and event.part == "content":
+                        text += event.text
         except KeyboardInterrupt:
             print()
-        except RequestError as error:
-            if not interactive:
-                raise
-            complain(str(error))
-            continue
-        messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+        return text
 
 
-def _answer_in_context(
-    client: Client,
-    options: AskOptions,
-    history: list[dict[str, str]],
-    question: dict[str, str],
-    pieces: list[str],
-) -> None:
-    """Forgets the oldest turns, if the question fits without them."""
-    first = 1 if options.system else 0
-    for kept_from in range(first, len(history) + 1, 2):
-        messages = [*history[:first], *history[kept_from:], question]
-        try:
-            _answer(client, options, {"messages": messages, "session": _SESSION}, pieces)
-        except RequestError as error:
-            if error.code != "context_overflow" or kept_from == len(history):
-                raise
-        else:
-            del history[first:kept_from]
-            return
-
-
-def _answer(
-    client: Client, options: AskOptions, fields: Mapping[str, object], pieces: list[str]
-) -> None:
+@contextmanager
+def _asking(
+    client: Client, options: AskOptions, fields: Mapping[str, object]
+) -> Iterator[Iterator[Start | Token | Done]]:
+    """Cancels a request that is left unread."""
     ticket = client.submit(
         fields,
         max_tokens=options.max_tokens,
@@ -106,10 +112,7 @@ def _answer(
     )
     try:
         with closing(client.stream(ticket)) as events:
-            for event in events:
-                _show(event, options.json)
-                if isinstance(event, Token) and event.part == "content":
-                    pieces.append(event.text)
+            yield events
     except NoWorkerError:
         client.cancel(ticket)
         raise

@@ -9,9 +9,9 @@ from inferq.cli.options import Command, QueueOptions, about
 from inferq.cli.terminal import printable
 from inferq.connection import Endpoint
 from inferq.errors import InferqError
+from inferq.fleet_state import live_workers
 from inferq.keys import Keys
 from inferq.protocol import WorkerStatus
-from inferq.reading import live_workers
 from inferq.rights import PROBES, missing_rights
 from inferq.survey import streams_in_use, survey, title_of
 

@@ -41,7 +41,7 @@ class Command:
     """`name` may be two words: a group and a command in it."""
 
     name: str
-    options: type[QueueOptions]
+    options: type[msgspec.Struct]
     run: Callable[[Any], None]
 
     def option_names(self) -> list[str]:
@@ -51,7 +51,7 @@ class Command:
         """A function for typer. A flag beats a variable, which beats the file."""
         fields = msgspec.structs.fields(self.options)
 
-        def call(config: str | None, **given: object) -> None:
+        def call(config: str | None = None, **given: object) -> None:
             stored, chosen = _read_file(Path(config), known_keys) if config else {}, {}
             for field in fields:
                 if given.get(field.name) is not None:
@@ -64,11 +64,16 @@ class Command:
         config = typer.Option(
             None, "--config", envvar="INFERQ_CONFIG", metavar="FILE", help="A TOML file of options."
         )
-        parameters = [*map(_parameter, fields), _keyword("config", str | None, config)]
+        parameters = [*map(_parameter, fields)]
+        parameters += [_keyword("config", str | None, config)] if fields else []
         call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         call.__doc__ = self.run.__doc__
         return call
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _meta(field: FieldInfo) -> Meta:
@@ -81,7 +86,7 @@ def _is_argument(field: FieldInfo) -> bool:
 
 
 def _flag(field: FieldInfo) -> str:
-    return field.name.upper() if _is_argument(field) else "--" + field.name.replace("_", "-")
+    return field.name.upper() if _is_argument(field) else flag_of(field.name)
 
 
 def _keyword(name: str, annotation: object, default: object) -> inspect.Parameter:

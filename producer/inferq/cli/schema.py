@@ -5,7 +5,7 @@ import json
 import msgspec
 
 from inferq import protocol
-from inferq.cli.options import Command, QueueOptions
+from inferq.cli.options import Command
 
 _MESSAGES = (
     *(protocol.Request, protocol.Start, protocol.Token, protocol.Done, protocol.Error),
@@ -14,7 +14,11 @@ _MESSAGES = (
 )
 
 
-def schema(options: QueueOptions) -> None:
+class NoOptions(msgspec.Struct):
+    pass
+
+
+def schema(options: NoOptions) -> None:
     """Print a JSON Schema with a definition for every message of the protocol."""
     references, definitions = msgspec.json.schema_components(_MESSAGES)
     document = {
@@ -26,4 +30,4 @@ def schema(options: QueueOptions) -> None:
     print(json.dumps(document, indent=1))
 
 
-COMMAND = Command("schema", QueueOptions, schema)
+COMMAND = Command("schema", NoOptions, schema)

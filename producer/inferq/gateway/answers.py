@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 from inferq.async_client import AsyncClient
 from inferq.errors import BacklogFullError, InferqError, InvalidRequestError, RequestError
 from inferq.gateway.chunks import Chunks
-from inferq.openai import EMBEDDINGS, Body, error_body, response_body, unanswered
+from inferq.openai.requests import EMBEDDINGS, Body
+from inferq.openai.responses import error_body, interruption, response_body
 from inferq.protocol import Done, Start
 from inferq.ticket import Ticket
 
@@ -83,7 +84,7 @@ class Answer(Response):
             async with aclosing(self._client.stream(ticket, cancel_on_exit=False)) as events:
                 async for event in events:
                     self._ended = isinstance(event, Done)
-                    if isinstance(event, Done) and (error := unanswered(event)):
+                    if isinstance(event, Done) and (error := interruption(event)):
                         raise error
                     if isinstance(event, Done) and not self._streams:
                         body = response_body(self._url, self._body, event)

@@ -15,11 +15,17 @@ from starlette.routing import Route
 
 from inferq.async_client import AsyncClient
 from inferq.errors import InferqError, InvalidRequestError
+from inferq.fleet_state import read_wanted
 from inferq.gateway.answers import Answer, failure, json_response, refusal
 from inferq.gateway.settings import GatewayOptions
-from inferq.openai import CHAT, COMPLETIONS, EMBEDDINGS, Body, to_request
+from inferq.openai.requests import CHAT, COMPLETIONS, EMBEDDINGS, Body, to_request
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class _QueueClient(AsyncClient):
+    async def adapter_names(self) -> list[str]:
+        return list(read_wanted(await self._call(lambda r: r.get(self._keys.adapters))).adapters)
 
 
 class Gateway:
@@ -28,7 +34,7 @@ class Gateway:
         self._keys = [key.strip().encode() for key in options.api_keys.split(",") if key.strip()]
         if options.api_keys and not self._keys:
             raise InferqError("--api-keys has no key")
-        self._client = AsyncClient(
+        self._client = _QueueClient(
             options.redis,
             options.queue,
             worker_wait=options.worker_wait,
@@ -83,7 +89,8 @@ class Gateway:
             if len(content) > limit:
                 return refusal(413, "too_large", f"the body is over {limit} bytes")
         body, url = _decode(content), request.scope["path"]
-        fields = to_request(url, body, (await self._client._wanted_adapters()).adapters)
+        adapters = await self._client.adapter_names() if body.get("model") else []
+        fields = to_request(url, body, adapters)
         if traceparent := request.headers.get("traceparent"):
             fields.setdefault("traceparent", traceparent[:256])
         if not body.get("model"):
@@ -95,7 +102,7 @@ class Gateway:
         served = sorted({status.model for status in (await self._client.workers()).values()})
         models = {
             name: {"id": name, "object": "model", "created": self._started, "owned_by": "inferq"}
-            for name in (*served, *(await self._client._wanted_adapters()).adapters)
+            for name in (*served, *await self._client.adapter_names())
         }
         if not (name := request.path_params.get("name")):
             return json_response({"object": "list", "data": list(models.values())})

@@ -5,9 +5,8 @@ from collections import Counter
 
 import msgspec
 
-from inferq.openai import (
-    CHAT,
-    Body,
+from inferq.openai.requests import CHAT, Body
+from inferq.openai.responses import (
     chat_logprobs,
     choices_of,
     finish_reason,

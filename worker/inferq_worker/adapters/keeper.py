@@ -12,7 +12,9 @@ from inferq.protocol import BASE_ADAPTER, AdapterName, AdapterVersion, WantedAda
 from inferq_worker.adapters.library import Library
 from inferq_worker.adapters.sources import AdapterError
 from inferq_worker.adapters.store import AdapterStore
-from inferq_worker.job import Adapter, AdapterChoice, Job, RefusalError
+from inferq_worker.job import Adapter, Job
+from inferq_worker.record import AdapterChoice
+from inferq_worker.refusal import RefusalError
 
 log = structlog.get_logger()
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from inferq.errors import InferqError
+from inferq.fleet_state import read_wanted
 from inferq.protocol import VERSION, WantedAdapters
-from inferq.reading import read_wanted
 from inferq_worker.adapters.sources import AdapterError, Content
 from inferq_worker.broker.link import Link
 

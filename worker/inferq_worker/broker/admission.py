@@ -15,7 +15,9 @@ from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Outbox
 from inferq_worker.intake.profile import Prepared
-from inferq_worker.job import RECORD_VERSION, Job, Pick, Record, RefusalError
+from inferq_worker.job import Job, Pick
+from inferq_worker.record import RECORD_VERSION, Record
+from inferq_worker.refusal import RefusalError
 
 log = structlog.get_logger()
 

@@ -7,7 +7,8 @@ import msgspec
 
 from inferq.keys import class_of
 from inferq.protocol import NORMAL_CLASS
-from inferq_worker.job import Job, Record
+from inferq_worker.job import Job
+from inferq_worker.record import Record
 from inferq_worker.scheduler.pending import PendingQueue
 
 # A request that gets this many events further was not what killed its last worker.

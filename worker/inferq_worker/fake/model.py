@@ -8,14 +8,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from inferq.cli.options import flag_of
 from inferq.errors import InferqError
 from inferq.protocol import Logprob, TopLogprob
 from inferq_worker.fake.script import Rule, Script
 from inferq_worker.fake.tokenizer import END, ByteTokenizer
 from inferq_worker.intake.preparer import Preparer
 from inferq_worker.intake.profile import Profile, ReadingProfile
-from inferq_worker.job import Pick, Reading, Text
+from inferq_worker.job import Pick
 from inferq_worker.loaded import LoadedModel
+from inferq_worker.record import Reading, Text
 from inferq_worker.runner.interface import Collect
 from inferq_worker.sampling.draws import NO_TOKEN
 from inferq_worker.sampling.matchers import Grammars
@@ -97,7 +99,7 @@ def _unit(vector: np.ndarray) -> np.ndarray:
 
 def open_fake(options: WorkerOptions, cleanup: object) -> Opened:
     for name in given_model_options(options).keys() - _OPTIONS:
-        raise InferqError(f"--{name.replace('_', '-')} has no effect with --fake")
+        raise InferqError(f"{flag_of(name)} has no effect with --fake")
     tokenizer, script = ByteTokenizer(), Script(options.fake_script)
     vocabulary, context = Vocabulary(tokenizer.backend_tokenizer), options.max_model_len or 32_768
     size = options.max_batch_size or 1024

@@ -9,7 +9,7 @@ import msgspec
 
 from inferq.errors import InferqError
 from inferq_worker.fake.tokenizer import END
-from inferq_worker.job import RefusalError
+from inferq_worker.refusal import RefusalError
 
 
 class _Call(msgspec.Struct, forbid_unknown_fields=True):

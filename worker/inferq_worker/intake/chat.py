@@ -19,7 +19,8 @@ from inferq_worker.intake.tool_prompt import (
     results_as_text,
     with_instructions,
 )
-from inferq_worker.job import Calls, RefusalError
+from inferq_worker.record import Calls
+from inferq_worker.refusal import RefusalError
 from inferq_worker.tool_formats import FORMATS, ToolFormat, format_of_template
 
 Variables = dict[str, Any]

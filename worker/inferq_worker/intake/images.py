@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from inferq_worker.intake.content import Picture
-from inferq_worker.job import Array, ImageSpan, RefusalError
+from inferq_worker.job import Array
+from inferq_worker.record import ImageSpan
+from inferq_worker.refusal import RefusalError
 
 MAX_IMAGES = 32
 MAX_PIXELS = 64_000_000

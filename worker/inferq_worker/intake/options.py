@@ -5,7 +5,8 @@ from typing import Any
 
 from inferq.protocol import RepetitionDetection, Request
 from inferq_worker.intake.profile import Profile, Rules
-from inferq_worker.job import GREEDY_BELOW, Dry, Options, RefusalError
+from inferq_worker.record import GREEDY_BELOW, Dry, Options
+from inferq_worker.refusal import RefusalError
 
 _RANDOM_SEED = -1
 

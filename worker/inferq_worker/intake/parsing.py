@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from inferq.protocol import ID_PATTERN, MAX_URL_LENGTH, Request
-from inferq_worker.job import RefusalError
+from inferq_worker.refusal import RefusalError
 
 MAX_METADATA_BYTES = 65_536
 MAX_NESTING = 64

@@ -23,7 +23,8 @@ from inferq_worker.intake.profile import Prepared, Profile, Rules
 from inferq_worker.intake.prompt import Prompts
 from inferq_worker.intake.texts import Texts
 from inferq_worker.intake.tools import Toolbox
-from inferq_worker.job import AdapterChoice, Options, Record, RefusalError, verbatim
+from inferq_worker.record import AdapterChoice, Options, Record
+from inferq_worker.refusal import RefusalError, verbatim
 
 # `render` counts the tokens of a prompt that has yet to be trimmed.
 _RENDER_CONTEXTS = 4

@@ -3,7 +3,8 @@
 import msgspec
 
 from inferq.protocol import Request
-from inferq_worker.job import Array, Record
+from inferq_worker.job import Array
+from inferq_worker.record import Record
 
 
 class ReadingProfile(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from inferq_worker.intake.content import Picture
 from inferq_worker.intake.images import Expanded, Images
 from inferq_worker.intake.profile import Profile, Rules
 from inferq_worker.intake.thinking import Thinker
-from inferq_worker.job import RefusalError
+from inferq_worker.refusal import RefusalError
 
 _INPUTS = ("messages", "prompt", "prompt_token_ids")
 # Cutting a text can split its last word into this many more tokens.

@@ -7,7 +7,8 @@ from tokenizers import Tokenizer
 
 from inferq.protocol import MAX_TEXTS, Request
 from inferq_worker.intake.profile import Profile
-from inferq_worker.job import Reading, RefusalError, Text
+from inferq_worker.record import Reading, Text
+from inferq_worker.refusal import RefusalError
 
 # No token is longer, so text past this many characters for each is not tokenized.
 _CHARACTERS_PER_TOKEN = 128

@@ -4,7 +4,8 @@ from typing import Any
 
 from inferq.protocol import Request
 from inferq_worker.intake.profile import Rules
-from inferq_worker.job import RefusalError, Thinking
+from inferq_worker.record import Thinking
+from inferq_worker.refusal import RefusalError
 
 _KNOWN_MARKERS = (
     ("<think>", "</think>"),

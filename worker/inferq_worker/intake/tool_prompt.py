@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from inferq_worker.job import RefusalError
+from inferq_worker.refusal import RefusalError
 from inferq_worker.tool_formats import ToolFormat
 
 Message = dict[str, Any]

@@ -9,10 +9,10 @@ import structlog
 
 from inferq.batches import Line
 from inferq.errors import InvalidRequestError
-from inferq.openai import to_request
-from inferq.reading import read_wanted
+from inferq.fleet_state import read_wanted
+from inferq.openai.requests import to_request
 from inferq_worker.broker.link import Link
-from inferq_worker.job import RefusalError
+from inferq_worker.refusal import RefusalError
 
 log = structlog.get_logger()
 

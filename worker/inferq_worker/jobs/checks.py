@@ -34,7 +34,7 @@ def check(link: Link, chore: str, options: JobsOptions) -> None:
 def _examine(link: Link, source: str, options: JobsOptions) -> tuple[str, str]:
     # They import torch, which only this job's own process should pay for.
     from inferq_worker.adapters.peft_format import read_updates
-    from inferq_worker.loading import adapter_targets
+    from inferq_worker.loading.model import adapter_targets
 
     if not (status := next(iter(link.live_workers().values()), None)):
         raise InferqError("the queue has no worker, so its model is unknown")

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Callable
 
 from inferq.protocol import Choice, FinishReason, Logprob, Part, ToolCall
-from inferq_worker.job import Job, Options, Pick
+from inferq_worker.job import Job, Pick
 from inferq_worker.output.parts import Found, Parts, Piece
 from inferq_worker.output.stops import StopStrings
 from inferq_worker.output.text import TextStream
+from inferq_worker.record import Options
 from inferq_worker.sampling.processor import Place
 from inferq_worker.vocabulary import Vocabulary
 

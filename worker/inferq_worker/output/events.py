@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from inferq.protocol import AdapterName, Done, Error, FinishReason, Metrics, Start, Token, Usage
-from inferq_worker.job import Identity, Job, Pick, RefusalError, verbatim
+from inferq_worker.job import Identity, Job, Pick
 from inferq_worker.output.choice import Judge
+from inferq_worker.refusal import RefusalError, verbatim
 
 
 class Events(ABC):

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from inferq.protocol import FunctionCall, Part
-from inferq_worker.job import Options
+from inferq_worker.record import Options
 from inferq_worker.sampling.processor import Place
 from inferq_worker.tool_formats import FORMATS
 

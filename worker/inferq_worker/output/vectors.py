@@ -4,9 +4,10 @@ import base64
 from typing import Any
 
 from inferq.protocol import Done, FinishReason, Metrics, Token, Usage
-from inferq_worker.job import Job, Pick, Reading
+from inferq_worker.job import Job, Pick
 from inferq_worker.output.choice import Judge
 from inferq_worker.output.events import Events
+from inferq_worker.record import Reading
 
 
 class Vectors(Events):

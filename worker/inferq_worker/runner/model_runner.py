@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate
 
-from inferq_worker.job import Options, Pick, Record
+from inferq_worker.job import Pick
 from inferq_worker.kernels.batch import Batch, Extent
 from inferq_worker.kernels.interface import Kernels, LayerCache
 from inferq_worker.models.interface import Model
+from inferq_worker.record import Options, Record
 from inferq_worker.runner.cache import KvMemory
 from inferq_worker.runner.drafters import Drafter
 from inferq_worker.runner.errors import classified_errors

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inferq_worker.job import Pick, Reading, Text
+from inferq_worker.job import Pick
 from inferq_worker.models.hosted.reader import Reader
+from inferq_worker.record import Reading, Text
 from inferq_worker.runner.errors import classified_errors
 from inferq_worker.runner.interface import Collect
 from inferq_worker.sampling.draws import NO_TOKEN

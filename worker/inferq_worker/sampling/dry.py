@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inferq_worker.job import Dry, Pick
+from inferq_worker.job import Pick
+from inferq_worker.record import Dry
 from inferq_worker.sampling.draws import Edits
 from inferq_worker.sampling.processor import Processor
 from inferq_worker.vocabulary import Vocabulary

@@ -3,7 +3,8 @@
 from llguidance import LLMatcher
 
 from inferq.protocol import FinishReason
-from inferq_worker.job import Options, Pick
+from inferq_worker.job import Pick
+from inferq_worker.record import Options
 from inferq_worker.sampling.draws import Edits
 from inferq_worker.sampling.matchers import explain
 from inferq_worker.sampling.processor import Place, Processor

@@ -7,7 +7,8 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
-from inferq_worker.job import Grammar, RefusalError
+from inferq_worker.record import Grammar
+from inferq_worker.refusal import RefusalError
 
 # The library's own limits count work and not time, so every worker decides alike.
 LIMITS = LLParserLimits(verbose_errors=False)

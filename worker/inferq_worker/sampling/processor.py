@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from inferq.protocol import FinishReason, Part
-from inferq_worker.job import Pick, RefusalError
+from inferq_worker.job import Pick
+from inferq_worker.refusal import RefusalError
 from inferq_worker.sampling.draws import Edits
 
 

@@ -6,7 +6,9 @@ import numpy as np
 from llguidance import LLMatcher
 
 from inferq.protocol import FinishReason
-from inferq_worker.job import GREEDY_BELOW, Pick, Record, RefusalError
+from inferq_worker.job import Pick
+from inferq_worker.record import GREEDY_BELOW, Record
+from inferq_worker.refusal import RefusalError
 from inferq_worker.sampling.adaptive import LOW_ENTROPY, Adaptive
 from inferq_worker.sampling.bans import MarkerBan, MinTokens
 from inferq_worker.sampling.digits import DigitLimit

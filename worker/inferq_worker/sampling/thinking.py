@@ -2,7 +2,8 @@
 
 import math
 
-from inferq_worker.job import Options, Pick, Thinking
+from inferq_worker.job import Pick
+from inferq_worker.record import Options, Thinking
 from inferq_worker.sampling.bans import MarkerBan
 from inferq_worker.sampling.draws import Edits
 from inferq_worker.sampling.processor import Place, Processor

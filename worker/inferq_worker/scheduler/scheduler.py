@@ -103,19 +103,23 @@ class Scheduler:
 
     def shrink(self, step: Step) -> int:
         """Halves the budget after a step that did not fit, and returns it. 0: it cannot shrink."""
-        # A text to embed runs whole.
-        if len(step) == 1 and step[0].sequence.origin.text:
+        tokens = sum(chunk.size + len(chunk.sequence.drafts) for chunk in step)
+        # A policy goes over its budget only with what it cannot cut.
+        if not 1 < tokens <= self._limits_now.max_batch_tokens:
             return 0
-        if tokens := sum(chunk.size + len(chunk.sequence.drafts) for chunk in step) // 2:
-            self._shrunk = replace(self.limits, max_batch_tokens=tokens, chunked=True)
-            self._shrunk_until = self._step_number + _STEPS_TO_RECOVER
-        return tokens
+        self._shrunk = replace(self.limits, max_batch_tokens=tokens // 2, chunked=True)
+        self._shrunk_until = self._step_number + _STEPS_TO_RECOVER
+        return tokens // 2
 
     def describe(self) -> str:
         return (
             f"{len(self.running)} running, {len(self.waiting)} waiting, {self.pool.free} of "
             f"{self.pool.total} blocks of {self.pool.block_size} free, {self.limits}"
         )
+
+    @property
+    def _limits_now(self) -> Limits:
+        return self._shrunk if self._step_number <= self._shrunk_until else self.limits
 
     def _demand(self) -> Demand:
         decoding: list[Sequence] = []
@@ -131,9 +135,8 @@ class Scheduler:
         )
         # Neighbours with one adapter share the reading of its weights.
         decoding.sort(key=lambda sequence: sequence.origin.adapter_version)
-        limits = self._shrunk if self._step_number <= self._shrunk_until else self.limits
         leaders = self.cache.leaders(prefilling)
-        demand = Demand(decoding, leaders, rank, limits, self.pace, self._step_number)
+        demand = Demand(decoding, leaders, rank, self._limits_now, self.pace, self._step_number)
         return afford_encoders(demand)
 
     def _in_turn(self) -> Iterable[Sequence]:

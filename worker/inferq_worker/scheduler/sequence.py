@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from inferq.protocol import NORMAL_CLASS
-from inferq_worker.job import Adapter, Medium, Reading, Text
+from inferq_worker.job import Adapter, Medium
+from inferq_worker.record import Reading, Text
 
 CacheSource = Literal["none", "live", "snapshot"]
 

@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from inferq_worker.job import Text
 from inferq_worker.models.files import ModelError, ModelFiles
 from inferq_worker.models.hosted.hooks import attending, trace, use_attention
 from inferq_worker.models.hosted.modules import Hosted, summary
 from inferq_worker.models.hosted.packed import PackedAttention, positions_of
+from inferq_worker.record import Text
 
 log = structlog.get_logger()
 

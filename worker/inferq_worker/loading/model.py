@@ -6,12 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from inferq.cli.options import flag_of
 from inferq.errors import InferqError
 from inferq_worker.adapters.packing import pack
-from inferq_worker.devices import Device, open_device
 from inferq_worker.intake.profile import Profile
-from inferq_worker.kinds import image_token_of, open_generator, task_of
 from inferq_worker.loaded import LoadedModel
+from inferq_worker.loading.devices import Device, open_device
+from inferq_worker.loading.kinds import image_token_of, open_generator, task_of
+from inferq_worker.loading.scheduling import Resources, build_scheduler
+from inferq_worker.loading.sizing import cache_blocks, context_length, step_limits
+from inferq_worker.loading.speculating import plan_speculation
 from inferq_worker.models.architecture import native_architecture
 from inferq_worker.models.config import longest_context, read_config
 from inferq_worker.models.decoder import decoder_targets
@@ -25,10 +29,7 @@ from inferq_worker.runner.cache import bytes_per_token
 from inferq_worker.runner.errors import is_out_of_memory
 from inferq_worker.runner.model_runner import ModelRunner
 from inferq_worker.sampling.matchers import Grammars
-from inferq_worker.scheduling import Resources, build_scheduler
 from inferq_worker.settings import ModelOptions, given_model_options
-from inferq_worker.sizing import cache_blocks, context_length, step_limits
-from inferq_worker.speculating import plan_speculation
 from inferq_worker.vocabulary import Vocabulary
 
 
@@ -40,7 +41,7 @@ def load_model(files: ModelFiles, options: ModelOptions) -> LoadedModel:
     try:
         if task == "generate":
             return _load_generator(files, config, tokenizer, device, options)
-        from inferq_worker.loading_reader import load_reader
+        from inferq_worker.loading.reader import load_reader
 
         return load_reader(files, config, tokenizer, task, device, options)
     except Exception as error:
@@ -105,8 +106,8 @@ def _suited_to(model: Model, options: ModelOptions) -> ModelOptions:
                 ("cache_mode", "disabled"),
                 ("adapter_slots", 0),
             ):
-                flag = name.replace("_", "-")
-                raise InferqError(f"--{flag} cannot be set for a model on the {model.runtime} path")
+                flag = flag_of(name)
+                raise InferqError(f"{flag} cannot be set for a model on the {model.runtime} path")
     return options if model.paged else replace(options, cache_mode="disabled")
 
 

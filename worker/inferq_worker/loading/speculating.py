@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from inferq.cli.options import flag_of
 from inferq.errors import InferqError
 from inferq_worker.models.decoder import Decoder
 from inferq_worker.models.interface import Model
@@ -29,7 +30,7 @@ def plan_speculation(
     method = options.speculate or ("ngram" if measured else "off")
     if method == "off":
         for name in given_model_options(options).keys() & {"max_draft_tokens", "speculation_gate"}:
-            raise InferqError(f"--{name.replace('_', '-')} needs --speculate")
+            raise InferqError(f"{flag_of(name)} needs --speculate")
         return Speculating(method, Speculation(), None, 0)
     if not model.verifies_drafts:
         raise InferqError(f"--speculate {method} is for decoders that run continuously batched")

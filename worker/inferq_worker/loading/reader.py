@@ -6,23 +6,24 @@ from typing import Any
 import torch
 import transformers
 
+from inferq.cli.options import flag_of
 from inferq.errors import InferqError
-from inferq_worker.devices import Device
 from inferq_worker.intake.profile import Profile, ReadingProfile
-from inferq_worker.job import Reading, Text
 from inferq_worker.loaded import LoadedModel
+from inferq_worker.loading.devices import Device
+from inferq_worker.loading.sizing import context_length
 from inferq_worker.models.config import longest_context
 from inferq_worker.models.embedder_files import read_recipe
 from inferq_worker.models.files import ModelError, ModelFiles
 from inferq_worker.models.hosted.modules import Hosted, summary
 from inferq_worker.models.hosted.reader import Reader, read_dense
+from inferq_worker.record import Reading, Text
 from inferq_worker.runner.reading import ReadingRunner
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.fairness import Fairness
 from inferq_worker.scheduler.policy import whole_texts
 from inferq_worker.scheduler.scheduler import Scheduler
 from inferq_worker.settings import ModelOptions, given_model_options
-from inferq_worker.sizing import context_length
 from inferq_worker.vocabulary import Vocabulary
 
 # The rest are about generating.
@@ -35,7 +36,7 @@ def load_reader(
     files: ModelFiles, config: Any, tokenizer: Any, task: str, device: Device, options: ModelOptions
 ) -> LoadedModel:
     for name in given_model_options(options).keys() - _OPTIONS:
-        raise InferqError(f"--{name.replace('_', '-')} is for a model that generates")
+        raise InferqError(f"{flag_of(name)} is for a model that generates")
     recipe, scores = read_recipe(files), task == "rerank"
     reader = _open(files, device, longest_context(config), scores)
     longest = longest_context(config) - reader.first_position

@@ -1,4 +1,4 @@
-"""What the two clients share, with no IO: where a reader stands and how long it waits.
+"""Where a reader stands and how long it waits. It has no IO, so both clients share it.
 
 Clients read the replay stream, not the channel. It is the record, so there is no first event to
 miss and no gap to fill, and a reconnect goes on from the last `seq`.
@@ -10,11 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
-from inferq.connection import Backoff, Endpoint, may_pass
 from inferq.errors import (
-    BacklogFullError,
     IdConflictError,
-    InferqError,
     NoWorkerError,
     RequestLostError,
     WaitTimeoutError,
@@ -28,7 +25,6 @@ from inferq.protocol import (
     Event,
     Start,
     Token,
-    WantedAdapters,
     WorkerStatus,
 )
 from inferq.ticket import Ticket
@@ -136,43 +132,3 @@ def _known_event(payload: bytes) -> Event | None:
             raise
         return None
     return event
-
-
-class Outage:
-    """Decides whether a failed call is tried again. A Redis never reached is not waited for."""
-
-    def __init__(self, endpoint: Endpoint, patience: float | None) -> None:
-        self._endpoint = endpoint
-        self._patience = math.inf if patience is None else patience
-        self.reached = False
-
-    def pause_after(self, error: BaseException, backoff: Backoff) -> float:
-        if not (self.reached and may_pass(error) and backoff.elapsed() < self._patience):
-            raise self._endpoint.failure(error) from None
-        return backoff.next_pause()
-
-
-def live_workers(statuses: Mapping[bytes, bytes], now: float) -> dict[str, WorkerStatus]:
-    workers = {}
-    for name, payload in statuses.items():
-        try:
-            status = msgspec.json.decode(payload, type=WorkerStatus)
-        except msgspec.DecodeError:
-            continue
-        if status.expires_at > now:
-            workers[name.decode()] = status
-    return workers
-
-
-def read_wanted(stored: bytes | None) -> WantedAdapters:
-    try:
-        return msgspec.json.decode(stored or b"{}", type=WantedAdapters)
-    except msgspec.DecodeError as error:
-        raise InferqError(f"the queue's `adapters` key is damaged: {error}") from None
-
-
-def check_backlog(keys: Keys, backlog: int, limit: int) -> None:
-    if backlog >= limit:
-        raise BacklogFullError(
-            f"queue {keys.queue!r} has {backlog} requests waiting, and the limit is {limit}"
-        )

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import structlog
 import torch
 
+from inferq.cli.options import flag_of
 from inferq.errors import InferqError
 from inferq_worker import host
 from inferq_worker.kernels.cpu import library
@@ -15,10 +16,10 @@ from inferq_worker.kernels.cpu.backend import CpuKernels
 from inferq_worker.kernels.interface import Kernels
 from inferq_worker.kernels.reference import ReferenceKernels
 from inferq_worker.kernels.residency import take_lease
+from inferq_worker.loading.sizing import CPU_LIMITS, GPU_LIMITS
 from inferq_worker.runner.model_runner import ModelRunner
 from inferq_worker.scheduler.policy import Limits
 from inferq_worker.settings import ModelOptions, given_model_options
-from inferq_worker.sizing import CPU_LIMITS, GPU_LIMITS
 
 log = structlog.get_logger()
 
@@ -52,7 +53,7 @@ class Cpu:
 
     def __init__(self, options: ModelOptions) -> None:
         for name in given_model_options(options).keys() & {"gpu_memory_fraction", "gpu_lease_dir"}:
-            raise InferqError(f"--{name.replace('_', '-')} is for a GPU, and this worker has none")
+            raise InferqError(f"{flag_of(name)} is for a GPU, and this worker has none")
         excuse = "this processor has none of AVX2, AVX-512 and NEON"
         if not library.is_built():
             excuse = "the C kernels were not built; install a C compiler, then reinstall inferq"

@@ -1,0 +1,88 @@
+"""From OpenAI's request body to our request."""
+
+from collections.abc import Container
+from typing import Any
+
+from inferq.errors import InvalidRequestError
+from inferq.protocol import BASE_ADAPTER
+
+Body = dict[str, Any]
+
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+# Fields that we have no use for, each with the values that ask for nothing.
+_IDLE: dict[str, tuple[object, ...]] = {
+    "echo": (False,),
+    "best_of": (1,),
+    "store": (False,),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "service_tier": ("auto", "default"),
+}
+# They label a request for its sender.
+_LABELS = ("user", "safety_identifier", "metadata")
+_EFFORTS = {"none": 0, "minimal": 64, "low": 512, "medium": 2048, "high": 8192}
+
+
+def to_request(url: object, body: object, adapters: Container[str]) -> Body:
+    """A model that is none of the queue's adapters is left for the worker to check."""
+    if url not in (CHAT, COMPLETIONS, EMBEDDINGS):
+        raise _refusal("url", f"must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS}")
+    if not isinstance(body, dict):
+        raise _refusal("body", "must be a JSON object")
+    fields = {name: value for name, value in body.items() if value is not None}
+    for name in fields.keys() & _IDLE:
+        if fields.pop(name) not in _IDLE[name]:
+            raise _refusal(name, "is not supported", "unsupported")
+    for name in fields.keys() & {"id", "task"}:
+        raise _refusal(name, "unknown field")
+    model = str(fields.get("model", "")).partition("@")[0]
+    if model == BASE_ADAPTER or model in adapters:
+        if "adapter" in fields:
+            raise _refusal("adapter", "cannot be combined with an adapter as the model")
+        fields["adapter"] = fields.pop("model")
+    if labels := {name: fields.pop(name) for name in _LABELS if name in fields}:
+        fields["metadata"] = labels
+    fields.pop("stream_options", None)
+    for theirs, ours in (("max_completion_tokens", "max_tokens"), ("prompt_cache_key", "session")):
+        if theirs in fields:
+            value = fields.pop(theirs)
+            if fields.setdefault(ours, value) != value:
+                raise _refusal(theirs, f"differs from {ours}")
+    return {CHAT: _chat, COMPLETIONS: _completion, EMBEDDINGS: _embedding}[str(url)](fields)
+
+
+def _chat(fields: Body) -> Body:
+    if "messages" not in fields:
+        raise _refusal("messages", "is required")
+    if (effort := fields.pop("reasoning_effort", None)) is not None:
+        if str(effort) not in _EFFORTS:
+            raise _refusal("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")
+        for name in fields.keys() & {"enable_thinking", "thinking_budget"}:
+            raise _refusal("reasoning_effort", f"cannot be combined with {name}")
+        fields |= {"enable_thinking": effort != "none", "thinking_budget": _EFFORTS[effort]}
+    wants_logprobs = fields.get("logprobs") or fields.get("top_logprobs")
+    return fields | ({"logprob_tokens": True} if wants_logprobs else {})
+
+
+def _completion(fields: Body) -> Body:
+    prompt = fields.pop("prompt", None)
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise _refusal("prompt", "send one prompt a request", "unsupported")
+        (prompt,) = prompt
+    if prompt is None:
+        raise _refusal("prompt", "is required")
+    fields["prompt_token_ids" if isinstance(prompt, list) else "prompt"] = prompt
+    if (count := fields.pop("logprobs", False)) is not False:
+        if count is not True and fields.setdefault("top_logprobs", count) != count:
+            raise _refusal("logprobs", "differs from top_logprobs")
+        fields |= {"logprob_tokens": True}
+    return {"max_tokens": 16} | fields
+
+
+def _embedding(fields: Body) -> Body:
+    return fields | {"task": "embed"}
+
+
+def _refusal(field: str, cause: str, code: str = "invalid_request") -> InvalidRequestError:
+    return InvalidRequestError(f"{field}: {cause}", code, field)
