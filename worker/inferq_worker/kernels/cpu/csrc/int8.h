@@ -33,6 +33,8 @@ INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, cons
                 SETTLE(high[r]);
             }
         }
+        /* Or the compiler keeps a second copy of the sums on the stack. */
+        __asm__ volatile("" : "+r"(sums));
         const char *scales = weights + BLOCK * PANEL;
         vec left = load_f16(scales), right = load_f16(scales + 2 * LANES);
         UNROLL for (int r = 0; r < rows; r++) {

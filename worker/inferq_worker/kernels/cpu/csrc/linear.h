@@ -64,8 +64,9 @@ static void linear_run(const iq_op *op, int64_t first, int64_t last, iq_scratch 
         int rows = least(tiles * (block + 1) / blocks * TILE_ROWS, *op->rows) - first_row;
         int count = least(GROUP, least(last - first, panels - panel));
         if (op->dtype == IQ_I8) {
-            if (scratch->staged != block) quantise_rows(op, first_row, rows, (input_block *)staged);
-            multiply_int8(op, rows, (input_block *)staged, panel, count, sums);
+            input_block *inputs = (input_block *)(staged + ceil_div(op->k, BLOCK) * BLOCK);
+            if (scratch->staged != block) quantise_rows(op, first_row, rows, inputs, staged);
+            multiply_int8(op, rows, inputs, panel, count, sums);
         } else {
             if (scratch->staged != block) stage_rows(op, first_row, rows, staged);
             multiply_group(op, rows, staged, panel, count, sums);

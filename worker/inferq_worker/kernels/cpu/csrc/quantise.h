@@ -24,35 +24,35 @@ typedef struct {
 /* Each lane with the one at its number xor `bit`. */
 #define ACROSS(x, bit) \
     ((__typeof__(x)){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit]})
-#define SUM_INTO_EVERY_LANE(x) (x += ACROSS(x, 4), x += ACROSS(x, 2), x += ACROSS(x, 1))
 
-/* As integers, sizes order as they do as floats, and NaN is the largest. */
-#define SIZE_OF(x) ((quad_ints)(x) & 0x7fffffff)
-
-INLINE void raise_to(quad_ints *sizes, const quad_ints *others) {
-    for (int i = 0; i < QUADS; i++) (*sizes)[i] = (*others)[i] > (*sizes)[i] ? (*others)[i] : (*sizes)[i];
-}
+#define SIZE_OF(x) ((quad_floats)((quad_ints)(x) & 0x7fffffff))
+/* Of two sizes. As integers they order as they do as floats, and NaN is the largest. */
+#define LARGER_SIZE(a, b)                                        \
+    ({                                                           \
+        quad_ints one = (quad_ints)(a), other = (quad_ints)(b);  \
+        (quad_floats)(other ^ ((one ^ other) & (one > other)));  \
+    })
 
 /* Rounding adds up to 1 to a pair, and up to 2 to a norm. */
 INLINE float block_scale(const quad_floats *x) {
-    quad_ints pairs = {0}, squares = {0};
-    UNROLL for (int i = 0; i < 4; i += 2) {
-        quad_floats sum = x[i] * x[i] + x[i + 1] * x[i + 1];
-        SUM_INTO_EVERY_LANE(sum);
-        raise_to(&squares, (quad_ints[]){SIZE_OF(sum)});
-        raise_to(&pairs, (quad_ints[]){SIZE_OF((quad_floats)SIZE_OF(x[i]) + (quad_floats)SIZE_OF(x[i + 1]))});
-    }
-    raise_to(&pairs, (quad_ints[]){ACROSS(pairs, 4)});
-    raise_to(&pairs, (quad_ints[]){ACROSS(pairs, 2)});
-    raise_to(&pairs, (quad_ints[]){ACROSS(pairs, 1)});
-    float by_pairs = ((quad_floats)pairs)[0] * (1.0f / 127);
-    float by_norm = sqrtf(((quad_floats)squares)[0]) * (1.0f / (INPUT_NORM - 2));
-    return by_pairs > by_norm ? by_pairs : by_norm;
+    quad_floats first = x[0] * x[0] + x[1] * x[1], second = x[2] * x[2] + x[3] * x[3];
+    quad_floats pairs = LARGER_SIZE(SIZE_OF(x[0]) + SIZE_OF(x[1]), SIZE_OF(x[2]) + SIZE_OF(x[3]));
+    /* Even lanes go on with the first half, and odd ones with the second. */
+    quad_floats squares = (quad_floats){first[0], second[1], first[2], second[3], first[4], second[5], first[6], second[7]} +
+                          (quad_floats){first[1], second[0], first[3], second[2], first[5], second[4], first[7], second[6]};
+    squares += ACROSS(squares, 2);
+    squares += ACROSS(squares, 4);
+    const float ratio = (INPUT_NORM - 2) / 127.0f;
+    pairs *= ratio;
+    squares = LARGER_SIZE(SIZE_OF(squares), pairs * pairs);
+    squares = LARGER_SIZE(squares, ACROSS(squares, 4));
+    squares = LARGER_SIZE(squares, ACROSS(squares, 2));
+    squares = LARGER_SIZE(squares, ACROSS(squares, 1));
+    return sqrtf(squares[0]) * (1.0f / (INPUT_NORM - 2));
 }
 
-INLINE void quantise_block(input_block *to, const quad_floats *x, int narrow) {
+INLINE void round_block(input_block *to, const quad_floats *x, int narrow) {
     const float round_to_integer = 0x1.8p23f;
-    to->scale = block_scale(x);
     /* Below this, the squares may have underflowed. */
     float factor = to->scale > 1e-17f ? 1 / to->scale : 0;
     quad_ints quads = {0}, totals = {0};
@@ -62,36 +62,24 @@ INLINE void quantise_block(input_block *to, const quad_floats *x, int narrow) {
         totals += narrow && i >= 2 ? rounded << 16 : rounded;
     }
     memcpy(to->quads, &quads, sizeof quads);
-    SUM_INTO_EVERY_LANE(totals);
+    totals += ACROSS(totals, 4);
+    totals += ACROSS(totals, 2);
+    totals += ACROSS(totals, 1);
     uint32_t first = (int16_t)totals[0], second = totals[0] - first;
     to->offset = narrow ? (uint16_t)(-WEIGHT_BIAS * first) | -WEIGHT_BIAS * second : -WEIGHT_BIAS * first;
 }
 
-INLINE void quantise_row(input_block *to, const float *x, const float *norm, float factor, int count,
-                         int narrow) {
-    quad_floats parts[4], weights;
-    for (; count >= BLOCK; count -= BLOCK, x += BLOCK) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            memcpy(&parts[i], x + i * QUADS, sizeof weights);
-            if (!norm) continue;
-            memcpy(&weights, norm, sizeof weights);
-            parts[i] = parts[i] * factor * weights;
-            norm += QUADS;
-        }
-        quantise_block(to++, parts, narrow);
-    }
-    if (!count) return;
-    quad_floats rest[4] = {0};
-    for (int i = 0; i < count; i++) rest[i / QUADS][i % QUADS] = norm ? x[i] * factor * norm[i] : x[i];
-    quantise_block(to, rest, narrow);
-}
-
-/* `staged` is [rows, blocks]. */
-static void quantise_rows(const iq_op *op, int64_t first_row, int rows, input_block *staged) {
-    int narrow = NARROW_SUMS && !has_fast_dot();
-    for (int r = 0; r < rows; r++, staged += ceil_div(op->k, BLOCK)) {
+/* `staged` is [rows, blocks], and `row` has room for one row of floats. The scales have a loop of
+ * their own, so that the processor works on several of their long chains at once. */
+static void quantise_rows(const iq_op *op, int64_t first_row, int rows, input_block *staged, float *row) {
+    int narrow = NARROW_SUMS && !has_fast_dot(), blocks = ceil_div(op->k, BLOCK);
+    const quad_floats *parts = (const quad_floats *)row;
+    memset(row + op->k, 0, (blocks * BLOCK - op->k) * sizeof(float));
+    for (int r = 0; r < rows; r++, staged += blocks) {
         const float *x = (const float *)op->x + (first_row + r) * op->k;
-        float factor = op->norm ? inverse_rms(x, op->k, op->eps) : 1;
-        quantise_row(staged, x, op->norm, factor, op->k, narrow);
+        if (op->norm) scale_row(row, x, inverse_rms(x, op->k, op->eps), op->norm, op->k);
+        else memcpy(row, x, op->k * sizeof(float));
+        for (int b = 0; b < blocks; b++) staged[b].scale = block_scale(parts + 4 * b);
+        for (int b = 0; b < blocks; b++) round_block(staged + b, parts + 4 * b, narrow);
     }
 }
