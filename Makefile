@@ -11,7 +11,7 @@ demo: install redis
 	$(BIN)/inferq demo
 
 test: install redis
-	$(BIN)/python -c 'from inferq_worker.models.files import find_model; find_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
+	$(BIN)/python -c 'from inferq_worker.models.hub import find_model; find_model("HuggingFaceTB/SmolLM2-135M-Instruct")'
 	$(BIN)/pytest $(ARGS)
 
 test-slow: install redis

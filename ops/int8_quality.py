@@ -9,7 +9,8 @@ import torch
 from harness import MODEL
 
 from inferq_worker.loading.model import load_model
-from inferq_worker.models.files import ModelFiles, find_model
+from inferq_worker.models.files import ModelFiles
+from inferq_worker.models.hub import find_model
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.runner.model_runner import ModelRunner
 from inferq_worker.scheduler.sequence import Chunk, Sequence

@@ -5,18 +5,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 
 
 class Machine:
     def __init__(self, threads: str, model: str, int8: bool) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            source, program = Path(__file__).with_name("limits.c"), f"{folder}/limits"
-            flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
-            subprocess.run(["cc", *flags, source, "-o", program], check=True)
-            self.gb_per_s, self.gflop_per_s = map(
-                float, subprocess.check_output([program, threads]).split()
-            )
+        self._threads = threads
+        self.gb_per_s = self.gflop_per_s = 0.0
         config = json.loads((find_model(model).folder / "config.json").read_text())
         width, layers = config["hidden_size"], config["num_hidden_layers"]
         kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
@@ -24,6 +19,15 @@ class Machine:
         self._head = width * config["vocab_size"]
         self._weight_bytes = (self._body + self._head) * (34 / 32 if int8 else 2)
         self._key_bytes, self._key_flops = 4 * layers * kv_width, 4 * layers * width
+
+    def measure(self) -> None:
+        """Keeps the best so far, since a neighbour on a shared host can only lower a reading."""
+        with tempfile.TemporaryDirectory() as folder:
+            source, program = Path(__file__).with_name("limits.c"), f"{folder}/limits"
+            flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+            subprocess.run(["cc", *flags, source, "-o", program], check=True)
+            bandwidth, peak = map(float, subprocess.check_output([program, self._threads]).split())
+        self.gb_per_s, self.gflop_per_s = max(self.gb_per_s, bandwidth), max(self.gflop_per_s, peak)
 
     def shares(self, streams: int, prompt: int, output: int, tokens_per_s: float) -> str:
         """Of the bandwidth and of the fp32 peak, counting the least that the workload needs."""

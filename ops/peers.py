@@ -78,6 +78,7 @@ def main() -> None:
     runs: dict[str, list[Speeds]] = defaultdict(list)
     for _ in range(args.rounds):
         for engine, setting in entrants:
+            machine.measure()
             runs[name := f"{engine.__name__} {setting}"].append(speeds := engine(args, setting))
             print(name, {n: round(s, 1) for n, s in speeds.items()}, file=sys.stderr)
 

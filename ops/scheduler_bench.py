@@ -18,7 +18,7 @@ from inferq_worker.demo.server import private_redis
 from inferq_worker.engine import Engine
 from inferq_worker.job import Job
 from inferq_worker.loading.model import load_model
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.record import Options, Record
 from inferq_worker.scheduler.blocks import BlockPool
 from inferq_worker.scheduler.policy import POLICIES, Limits

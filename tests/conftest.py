@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from inferq import Client
 from inferq.keys import Keys
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from support import REAL_MODEL
 from support.servers import RedisServer
 from support.workers import Fleet
@@ -25,7 +25,7 @@ torch.set_num_threads(1)
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
 
 @pytest.fixture(scope="session")

@@ -16,20 +16,40 @@ from inferq.errors import (
     RequestLostError,
     WaitTimeoutError,
 )
-from inferq.protocol import Ack, Done, Request, Start, Token, ToolCall, WorkerStatus
+from inferq.protocol import (
+    Ack,
+    AdapterName,
+    Choice,
+    Done,
+    FunctionCall,
+    Logprob,
+    Metrics,
+    Request,
+    Start,
+    Token,
+    ToolCall,
+    TopLogprob,
+    Usage,
+    WorkerStatus,
+)
 from inferq.ticket import Ticket
 
 __all__ = [
     "Ack",
+    "AdapterName",
     "Adapters",
     "AsyncClient",
     "BacklogFullError",
+    "Choice",
     "Client",
     "ControlError",
     "Done",
+    "FunctionCall",
     "IdConflictError",
     "InferqError",
     "InvalidRequestError",
+    "Logprob",
+    "Metrics",
     "NoWorkerError",
     "OutputError",
     "RedisUnavailableError",
@@ -40,6 +60,8 @@ __all__ = [
     "Ticket",
     "Token",
     "ToolCall",
+    "TopLogprob",
+    "Usage",
     "WaitTimeoutError",
     "WorkerStatus",
 ]

@@ -311,7 +311,7 @@ class WantedAdapters(Struct, frozen=True, kw_only=True):
 
 
 class DeadLetter(Struct, kw_only=True):
-    """An entry of `dead`. `request` is the JSON text as it was sent."""
+    """An entry of `dead`. `request` is the JSON text as it was sent, or a webhook's post."""
 
     v: int = VERSION
     id: str

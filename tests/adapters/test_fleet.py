@@ -145,9 +145,12 @@ def test_the_life_of_an_adapter(operator, fleet, redis, keys):
     wait_for(lambda: redis.exists(keys.adapters))
     running = fleet.client.submit(FIELDS, max_tokens=LONG)
     wait_for(lambda: redis.exists(keys.events(running.id)))
+    operator.activate("a", worker=first.name)
     operator.unload("a")
     assert (operator.served(LONG, running), operator.served()) == (1, None)
     assert operator.list() == {first.name: {}, second.name: {}}
+    operator.ship(0)
+    assert fleet.status(first).active_adapter is None
 
 
 def test_a_takeover_keeps_its_version_or_says_that_it_cannot(operator, fleet, redis, keys):
@@ -161,12 +164,17 @@ def test_a_takeover_keeps_its_version_or_says_that_it_cannot(operator, fleet, re
     first.kill()
     assert all(stored_events(redis, keys, t.id)[-1]["type"] == "token" for t in tickets)
     redis.delete(f"{keys.prefix}adapter:{operator.hashes[1]}")
+    # The source now holds a version that nobody has loaded, and looking there must not load it.
+    shutil.copytree(
+        operator.versions[operator.hashes[3]][0], operator.root / "a", dirs_exist_ok=True
+    )
     operator.start()
     assert operator.served(LONG, tickets[0]) == 0
     with pytest.raises(RequestError) as error:
         operator.served(LONG, tickets[1])
     assert (error.value.code, error.value.retryable) == ("adapter_unavailable", True)
     assert not redis.keys(f"{keys.prefix}adapter:*:users")
+    assert not redis.exists(f"{keys.prefix}adapter:{operator.hashes[3]}")
     with pytest.raises(ControlError, match="not in Redis"):
         operator.rollback("a")
     assert operator.hashes[2] in redis.get(keys.adapters).decode()

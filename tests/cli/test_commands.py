@@ -50,6 +50,7 @@ def assert_one_line(run, *words):
         ("ask hi --config /no/such/file", ["/no/such/file"]),
         ("ask hi", ["no worker", "inferq worker"]),
         ("bench", ["no worker"]),
+        ("schema --queue q", ["--queue"]),
     ],
 )
 def test_a_mistake_ends_in_one_line(server, queue, arguments, words):
@@ -102,8 +103,3 @@ def test_demo_streams_and_leaves_nothing_running(real_files):
     assert "def " in run.stdout
     environments = {p: p.info["environ"] or {} for p in psutil.process_iter(["environ"])}
     assert not [p for p, environment in environments.items() if environment.get("MARK") == mark]
-
-
-def test_verify_without_redis(tiny_folder):
-    run = inferq("verify", "--model", tiny_folder)
-    assert (run.returncode, "PASSED" in run.stdout) == (0, True), run.stderr

@@ -10,32 +10,36 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from support import REAL_MODEL, ROOT, fetch, need_programs, wait_for
+from support.adapters import save_adapter
 from support.servers import RedisServer, free_port
 from support.workers import Fleet
 
-# These need what a test cannot supply, or are the tests.
-ELSEWHERE = ("make ", "python ops/", "inferq verify", "inferq adapter")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page):
-    found = re.findall(r"^```(sh|python)\n(.*?)^```$", page.read_text(), re.M | re.S)
-    return [(language, code) for language, code in found if not code.startswith(ELSEWHERE)]
+    return re.findall(r"^```(sh|python)\n(.*?)^```$", page.read_text(), re.M | re.S)
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     with RedisServer(folder) as server, Fleet(server.url, "default", REAL_MODEL, folder) as fleet:
-        fleet.start_jobs()
-        fleet.start(scripted=False)
+        worker = fleet.launch(scripted=False, adapter_dir=folder)
+        fleet.start_jobs(adapter_dir=folder)
+        fleet.wait_state(worker, "ready")
         yield fleet
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
-)
-def test_a_page_s_snippets_run(page, served, tmp_path):
+# One test, so that one worker serves all the pages.
+def test_the_snippets_run(served, real_files, tiny_folder, tmp_path):
+    for seed in (1, 2):
+        save_adapter(real_files.folder, served.folder / f"polite-v{seed}", seed, spread=0.001)
+    for page in PAGES:
+        _run_page(page, served, tiny_folder, tmp_path)
+
+
+def _run_page(page, served, tiny_folder, tmp_path):
     need_programs("redis-cli", "curl")
     port = free_port()
     environment = os.environ | {"INFERQ_REDIS": served.url, "INFERQ_PORT": str(port)}
@@ -46,7 +50,11 @@ def test_a_page_s_snippets_run(page, served, tmp_path):
         "redis-cli ": f"redis-cli -e -u {served.url} ",
         "localhost:8000": f"127.0.0.1:{port}",
         ". .venv/bin/activate\n": "",
+        f"verify --model {REAL_MODEL}": f"verify --model {tiny_folder}",
         "SmolLM2-360M": "SmolLM2-135M",
+        # These are the tests themselves, or need a GPU or the peers, so they are only read.
+        "make ": f"make --dry-run -C {ROOT} ",
+        "python ops/peers.py": f"cd {ROOT}/ops; python -c 'import peers; peers.read_arguments()'",
     }
     with ExitStack() as cleanup:
         for language, written in snippets(page):

@@ -98,7 +98,7 @@ def test_a_request_that_can_never_run_fails_with_a_diagnostic():
     rig.assert_right(behind)
     rig.submit([10] * 40, 1)
     rig.finish()
-    assert not rig.scheduler.residence.short_of_blocks
+    assert not rig.scheduler.residence.short_of_room
 
 
 def test_an_interrupted_stream_takes_turns_with_a_full_batch():

@@ -1,13 +1,19 @@
 import json
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
-from support import fetch, need_node_packages, wait_for
+from inferq import Adapters
+from support import ROOT, fetch, need_node_packages, wait_for
+from support.adapters import save_adapter
+from support.servers import free_port
 from support.workers import Fleet, final_events
 
 LONG = "".join(f"{number} " for number in range(150))
@@ -194,3 +200,42 @@ def test_fields_that_disagree_are_refused_and_a_model_is_always_named(api, addre
     answer = json.loads(fetch(f"{address}/v1/completions", body, **headers)[1])
     assert answer["model"] == "fake"
     assert answer["choices"][0]["logprobs"]["top_logprobs"][0] == {"Y": 0}
+
+
+def test_a_timeout_after_some_output_is_not_passed_off_as_an_answer(fleet):
+    fleet.start_fake(RULES, fake_step_ms=20)
+    api, question = connect(fleet.start_gateway()), asking("count", extra_body={"timeout_s": 2})
+    with pytest.raises(openai.InternalServerError, match="timeout"):
+        api.chat.completions.create(**question)
+    chunks = []
+    with pytest.raises(openai.APIError, match="timeout"):
+        chunks.extend(api.chat.completions.create(**question, stream=True))
+    assert chunks and LONG.startswith(joined(chunks))
+
+
+def test_a_real_model_keeps_to_a_schema_and_serves_its_adapter_by_name(fleet, tmp_path):
+    class Verdict(pydantic.BaseModel):
+        fine: bool
+        colour: Literal["red", "green"]
+
+    port = free_port()
+    worker = fleet.launch(scripted=False, adapter_dir=tmp_path, metrics_port=port)
+    save_adapter(fleet.model, tmp_path / "files", 0)
+    api = connect(fleet.start_gateway())
+    fleet.wait_state(worker, "ready")
+    (ack,) = Adapters(fleet.url, fleet.queue).load("polite", "files").values()
+    base, adapter = (model.id for model in api.models.list())
+    assert adapter == "polite"
+
+    answer = api.chat.completions.parse(**asking("x", base, response_format=Verdict, seed=0))
+    assert isinstance(answer.choices[0].message.parsed, Verdict)
+    texts = [
+        api.completions.create(model=name, prompt="the dog", temperature=0).choices[0].text
+        for name in (base, "base", "polite", f"polite@{ack.version}")
+    ]
+    assert texts[0] == texts[1] != texts[2] == texts[3]
+    metrics, queue = fetch(f"http://127.0.0.1:{port}/metrics")[1], f'queue="{fleet.queue}"'
+    assert f'inferq_adapter_requests_total{{adapter="polite",{queue}}} 2.0' in metrics
+    assert f'inferq_adapter_info{{adapter="polite",{queue},version="{ack.version}"}} 1.0' in metrics
+    dashboard = (ROOT / "ops/grafana/dashboard.json").read_text()
+    assert [n for n in re.findall(r"inferq_adapter\w+", dashboard) if f"{n}{{" not in metrics] == []

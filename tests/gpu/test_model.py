@@ -13,7 +13,7 @@ from inferq_worker.kernels.cuda.backend import TritonKernels
 from inferq_worker.loading import model as loading
 from inferq_worker.loading.devices import Room
 from inferq_worker.local import generate
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.scheduler.policy import Limits
 from inferq_worker.scheduler.sequence import Chunk, Sequence
 from inferq_worker.verify import Answer, compare

@@ -3,9 +3,10 @@ from contextlib import closing
 import psutil
 import pytest
 
-from inferq_worker.intake import process
+from inferq_worker.intake import preparer, process
 from inferq_worker.intake.process import IntakeProcess
 from inferq_worker.intake.profile import Profile, Rules
+from inferq_worker.models.tokenizer import load_tokenizer
 
 
 def test_the_process_has_no_torch_and_is_replaced_when_it_dies(tiny_folder):
@@ -31,3 +32,15 @@ def test_a_process_lost_before_its_first_request_is_replaced(tiny_folder, monkey
         intake.configure(profile, Rules(1000))
         getattr(psutil.Process(intake._process.pid), fate)()
         assert intake.prepare("1-0", b'{"prompt": "hi"}').record
+
+
+def test_a_failure_of_intake_says_where_and_quotes_nothing(tiny_folder, monkeypatch):
+    def broken_parser(payload):
+        raise KeyError(payload)
+
+    monkeypatch.setattr(preparer, "parse_request", broken_parser)
+    profile = Profile(model="tiny", vocab_size=320, context=100, eos_token_ids=[])
+    intake = preparer.Preparer(load_tokenizer(tiny_folder), profile, Rules())
+    prepared = intake.prepare_or_fail("1-0", b'{"prompt": "a secret"}')
+    assert "broken_parser" in prepared.trace and '"internal"' in prepared.answer
+    assert "secret" not in prepared.trace + prepared.answer

@@ -20,6 +20,6 @@ def kernels(request, tmp_path_factory):
     if request.param in NATIVE:
         yield CpuKernels(library.ThreadPool(request.param, 3))
         return
-    executor = RemoteExecutor(request.param, build(request.param, tmp_path_factory.mktemp("build")))
+    executor = RemoteExecutor(request.param, build(request.param, tmp_path_factory))
     with executor.process:
         yield CpuKernels(executor)

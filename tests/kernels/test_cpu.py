@@ -162,7 +162,7 @@ def test_int8_never_saturates(kernels):
 
 
 @pytest.mark.skipif("neon" in library.usable_instruction_sets(), reason="it needs the emulator")
-def test_int8_on_an_arm_processor_with_no_dot_product(tmp_path):
-    executor = RemoteExecutor("neon", build("qemu-neon-plain", tmp_path))
+def test_int8_on_an_arm_processor_with_no_dot_product(tmp_path_factory):
+    executor = RemoteExecutor("neon", build("qemu-neon-plain", tmp_path_factory))
     with executor.process:
         extreme_sums(CpuKernels(executor))

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from inferq.errors import InferqError
 from inferq_worker.local import generate
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from support.engines import load, record
 from support.sweep import ARCHITECTURES, serve, worst_difference
 

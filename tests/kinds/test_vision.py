@@ -161,7 +161,7 @@ def test_images_as_cameras_and_browsers_save_them():
 
 @pytest.mark.slow
 def test_smolvlm(tmp_path):
-    from inferq_worker.models.files import find_model
+    from inferq_worker.models.hub import find_model
     from support.engines import edit_json
 
     # Its own files, but with images cut into 2 tiles beside the whole, and not 16.

@@ -8,7 +8,7 @@ from inferq import InferqError
 from inferq_worker import host
 from inferq_worker.kernels.cpu import library
 from inferq_worker.local import generate
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from support.engines import edit_json, load, record
 
 

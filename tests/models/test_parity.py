@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from inferq_worker.local import generate
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.verify import Answer, compare
 from support.engines import edit_json, load, record
 from support.tiny import save_tiny_model

@@ -59,7 +59,7 @@ def test_prometheus_answers_every_query_of_the_dashboard_and_the_alerts(fleet, c
     with subprocess.Popen(["prometheus", *flags], cwd=tmp_path) as prometheus:
         try:
             wait_for(loaded)
-            # A fake worker has no adapters; tests/adapters has their metrics.
+            # A fake worker has no adapters; tests/gateway has their metrics.
             assert [e for e in panels if not ask(e) and "inferq_adapter" not in e] == []
             assert [e for e in alerts if ask(e) != []] == []
             assert [

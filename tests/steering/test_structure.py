@@ -14,6 +14,7 @@ import msgspec
 import pydantic
 import pytest
 
+from inferq_worker.intake.schema import enforceable
 from inferq_worker.local import generate
 from inferq_worker.refusal import RefusalError
 from support import REAL_MODEL
@@ -220,3 +221,8 @@ def test_a_grammar_is_compiled_once():
     model = puppet("plain")
     first, second = (model.prepare(regex="a+").options.grammar for _ in range(2))
     assert model.grammars.compile(first) is model.grammars.compile(second)
+
+
+def test_a_pattern_that_only_starts_like_a_known_one_is_not_replaced():
+    pattern = r"^(?=.{1,253}\.?$)[a-zA-Z0-9]+\.example\.com$"
+    assert enforceable("f", {"type": "string", "pattern": pattern})["pattern"] == pattern

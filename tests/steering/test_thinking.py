@@ -93,6 +93,8 @@ def test_the_switch_reaches_the_template(model):
     assert model.prepare(task="render", enable_thinking=False)["text"].endswith("</think>\n\n")
     refusal = model.prepare(enable_thinking=True, chat_template_kwargs={"enable_thinking": False})
     assert refusal["field"] == "enable_thinking"
+    refusal = model.prepare(chat_template_kwargs={"enable_thinking": "false"})
+    assert refusal["field"] == "chat_template_kwargs.enable_thinking"
 
 
 def test_markers_by_option_on_a_model_with_none():

@@ -1,6 +1,8 @@
 """Builds of the C kernels that run in a process of their own."""
 
 import ctypes
+import fcntl
+import os
 import struct
 import subprocess
 from pathlib import Path
@@ -16,12 +18,13 @@ FLAGS = ["-std=gnu11", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing"]
 FLAGS += ["-Wall", "-Werror", "-Wno-psabi", f"-I{SOURCES}"]
 
 
-def build(name, folder):
-    """The command that runs the named build."""
+def build(name, tmp_path_factory):
+    """The command that runs the named build, which a run's processes share."""
     compiler, emulator, flags = "cc", [], ["-O1"]
     if name == "asan":
         source = f"{library.usable_instruction_sets()[0]}.c"
-        flags += ["-g1", "-fsanitize=address"]
+        # As without VNNI, so that the sums in 16 bits are tested on any x86.
+        flags += ["-g1", "-fsanitize=address", "-D__builtin_cpu_supports(name)=0"]
     elif name.startswith("qemu-neon"):
         source, compiler, emulator = "neon.c", "aarch64-linux-gnu-gcc", ["qemu-aarch64"]
         flags = ["-O2", "-static"]
@@ -30,9 +33,14 @@ def build(name, folder):
     else:
         source = f"{name}.c"
     need_programs(compiler, *emulator[:1])
-    program = folder / name
+    folder = tmp_path_factory.getbasetemp()
+    program = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / source
+    program = program.with_suffix(".asan" if name == "asan" else "")
     files = [f'-DISA_SOURCE="{source}"', TESTS / "replay.c", SOURCES / "pool.c"]
-    subprocess.run([compiler, *FLAGS, *flags, *files, "-o", program, "-lm"], check=True)
+    with open(f"{program}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not program.exists():
+            subprocess.run([compiler, *FLAGS, *flags, *files, "-o", program, "-lm"], check=True)
     return [*emulator, program]
 
 

@@ -3,7 +3,7 @@
 import json
 
 from inferq_worker.loading.model import load_model
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.record import Options, Record
 from inferq_worker.settings import ModelOptions
 

@@ -13,7 +13,7 @@ from inferq_worker.intake.profile import Profile, Rules
 from inferq_worker.job import Identity, Job
 from inferq_worker.kernels.batch import Extent
 from inferq_worker.kernels.reference import ReferenceKernels
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.matchers import Grammars

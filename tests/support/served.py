@@ -10,7 +10,7 @@ from inferq_worker.intake.preparer import Preparer
 from inferq_worker.intake.profile import Rules
 from inferq_worker.job import Job
 from inferq_worker.local import burst
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.models.tokenizer import load_processor, load_tokenizer
 from support.engines import load
 

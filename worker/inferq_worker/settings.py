@@ -29,7 +29,7 @@ _LOOPBACK = "127.0.0.1"
 _Task = Literal["generate", "embed"]
 _BlockSize = Annotated[int, Meta(ge=16, le=1024, multiple_of=16)]
 _Fraction = Annotated[float, Meta(gt=0, le=1)]
-_Seconds = Annotated[float, Meta(ge=0, le=1e8)]
+_Wait = Annotated[float, Meta(ge=0, le=1e8)]
 _Duration = Annotated[float, Meta(gt=0, le=1e8)]
 _Lease = Annotated[float, Meta(ge=2, le=86_400)]
 _Budget = Annotated[int, Meta(ge=0, le=2**30)]
@@ -104,9 +104,9 @@ class ModelOptions(QueueOptions, kw_only=True):
 
 class WorkerOptions(ModelOptions, kw_only=True):
     lease: Annotated[_Lease, about("Seconds of silence before another worker takes over.")] = 10
-    grace: Annotated[_Seconds, about("Seconds from SIGTERM to handing requests over.")] = 8
+    grace: Annotated[_Wait, about("Seconds from SIGTERM to handing requests over.")] = 8
     retention: Annotated[_Duration, about("Seconds that events outlive their request.")] = 600
-    request_timeout: Annotated[_Duration | None, about("The default of timeout_s.")] = None
+    request_timeout: Annotated[_Duration | None, about("Seconds; the default timeout_s.")] = None
     max_request_bytes: Annotated[Count, about("The size of the largest request.")] = 8 << 20
     log_level: Annotated[LogLevel, about("debug, info, warning or error.")] = "info"
     log_format: Annotated[LogFormat, about("console, json, or auto: by the terminal.")] = "auto"
@@ -118,7 +118,7 @@ class WorkerOptions(ModelOptions, kw_only=True):
 
     fake: Annotated[bool, about("Give scripted answers, with no model.")] = False
     fake_script: Annotated[str | None, about("A JSON file of such answers.")] = None
-    fake_step_ms: Annotated[_Seconds, about("The time that each of its tokens takes.")] = 2
+    fake_step_ms: Annotated[_Wait, about("The time that each of its tokens takes.")] = 2
 
     adapter_dir: Annotated[str | None, about("The folder that local adapters are under.")] = None
     max_adapter_bytes: Annotated[_Bytes, about("The largest adapter to keep in Redis.")] = 256 << 20

@@ -14,7 +14,8 @@ from inferq_worker.loading.kinds import task_of
 from inferq_worker.loading.model import load_model
 from inferq_worker.local import generate
 from inferq_worker.models.config import read_config
-from inferq_worker.models.files import ModelFiles, find_model
+from inferq_worker.models.files import ModelFiles
+from inferq_worker.models.hub import find_model
 from inferq_worker.models.tokenizer import load_tokenizer
 from inferq_worker.record import Options, Record
 from inferq_worker.settings import ModelOptions, given_model_options

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, get_args
 
 from inferq.cli.listening import listen
@@ -33,15 +34,9 @@ class QueueMetrics:
         self._scan_at = 0.0
 
     def collect(self) -> Iterator["Metric"]:
-        from prometheus_client import Metric
+        from inferq.metrics import family
 
-        def gauge(name: str, about: str, values: dict[str, float], label: str = "") -> Metric:
-            metric = Metric(f"inferq_{name}", about, "gauge")
-            for key, value in values.items():
-                labels = {"queue": self._keys.queue} | ({label: key} if label else {})
-                metric.add_sample(metric.name, labels, value)
-            return metric
-
+        gauge = partial(family, self._keys.queue)
         found = None
         try:
             with self._endpoint.connect() as redis:

@@ -14,7 +14,7 @@ from inferq_worker.adapters.keeper import Canary, Keeper, Served
 from inferq_worker.adapters.library import Library
 from inferq_worker.adapters.sources import AdapterError
 from inferq_worker.adapters.store import AdapterStore
-from inferq_worker.broker.control import Outcome
+from inferq_worker.broker.control import Reply
 from inferq_worker.job import Adapter
 
 Change = Callable[[WantedAdapters, str], WantedAdapters]
@@ -33,7 +33,7 @@ class AdapterControl:
         self._keeper = keeper
         self._has_peers = has_peers
 
-    def handle(self, message: Control, entry: str) -> Outcome:
+    def handle(self, message: Control, entry: str) -> Reply:
         try:
             return self._carry_out(message, entry)
         except AdapterError:
@@ -47,7 +47,7 @@ class AdapterControl:
                 with suppress(AdapterError):
                     self.handle(message, entry)
 
-    def _carry_out(self, message: Control, entry: str) -> Outcome:
+    def _carry_out(self, message: Control, entry: str) -> Reply:
         name = _checked_name(message)
         self._keeper.forget_troubles()
         if message.op == "activate_adapter":
@@ -62,9 +62,9 @@ class AdapterControl:
             return self._roll_back(name, entry)
         self._decide(entry, name, changes.unload)
         self._keeper.sync()
-        return Outcome(f"{name} is unloaded; its running requests go on")
+        return Reply(f"{name} is unloaded; its running requests go on")
 
-    def _load(self, name: str, source: str, entry: str) -> Outcome:
+    def _load(self, name: str, source: str, entry: str) -> Reply:
         def read() -> tuple[Adapter, Change]:
             adapter = self._library.read(name, source)
             new = AdapterVersion(adapter.version, source)
@@ -72,7 +72,7 @@ class AdapterControl:
 
         return self._switch(name, entry, read)
 
-    def _roll_back(self, name: str, entry: str) -> Outcome:
+    def _roll_back(self, name: str, entry: str) -> Reply:
         def read() -> tuple[Adapter, Change]:
             after = changes.roll_back(self._store.wanted() or WantedAdapters(), name)
             target = after.adapters[name].versions[0]
@@ -80,7 +80,7 @@ class AdapterControl:
 
         return self._switch(name, entry, read)
 
-    def _switch(self, name: str, entry: str, read: Callable[[], tuple[Adapter, Change]]) -> Outcome:
+    def _switch(self, name: str, entry: str, read: Callable[[], tuple[Adapter, Change]]) -> Reply:
         """Only a worker that holds a version makes it the wanted one."""
         if (version := self._store.outcome(entry)) is None:
             try:
@@ -93,24 +93,23 @@ class AdapterControl:
                     raise
         return self._confirm(name, version)
 
-    def _activate(self, name: str | None, entry: str, alone: bool) -> Outcome:
+    def _activate(self, name: str | None, entry: str, alone: bool) -> Reply:
         if alone:
             changes.activate(self._store.wanted() or WantedAdapters(), name)
         else:
             self._store.decide(entry, lambda old: (changes.activate(old, name), ""))
-        self._keeper.own_active = [name] if alone else []
-        self._keeper.sync()
+        self._keeper.set_active(name, alone)
         served = self._keeper.serving.adapters.get(name or "")
         if name in self._keeper.wanted.adapters and not served:
             raise AdapterError(f"{name} is active, but could not be loaded here")
-        return Outcome(f"{name or BASE_ADAPTER} is active", served and served.adapter.version)
+        return Reply(f"{name or BASE_ADAPTER} is active", served and served.adapter.version)
 
-    def _handle_canary(self, message: Control, name: str) -> Outcome:
+    def _handle_canary(self, message: Control, name: str) -> Reply:
         history = changes.history_of(self._store.wanted() or WantedAdapters(), name)
         if message.source:
             served = Served(self._library.read(name, message.source), message.source)
             self._keeper.set_canary(name, Canary(served, history))
-            return Outcome(f"{name} is a canary here", served.adapter.version)
+            return Reply(f"{name} is a canary here", served.adapter.version)
         if name not in self._keeper.canaries:
             raise AdapterError(f"{name} is no canary here, and requests are not routed by adapter")
         return self._confirm(name, history.versions[0].version)
@@ -122,11 +121,11 @@ class AdapterControl:
 
         return self._store.decide(entry, with_version)
 
-    def _confirm(self, name: str, version: str) -> Outcome:
+    def _confirm(self, name: str, version: str) -> Reply:
         self._keeper.set_canary(name, None)
         if trouble := self._keeper.trouble_with(version):
             raise AdapterError(trouble)
-        return Outcome(f"{name} is served", version)
+        return Reply(f"{name} is served", version)
 
 
 def _checked_name(message: Control) -> str | None:

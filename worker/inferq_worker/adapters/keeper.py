@@ -58,7 +58,7 @@ class Keeper:
         self.converged = False
         self.canaries: dict[str, Canary] = {}
         # This worker's own active adapter, as a list of one.
-        self.own_active: list[str | None] = []
+        self._own_active: list[str | None] = []
 
     def sync(self) -> None:
         """A version that cannot be had leaves the one before it serving."""
@@ -77,8 +77,8 @@ class Keeper:
             for name, canary in list(self.canaries.items()):
                 if adapters.get(name) is not canary.served:
                     self.canaries.pop(name, None)
-            own = [name for name in self.own_active if name in (None, *self.wanted.adapters)]
-            serving = Serving(adapters, [*own, self.wanted.active][0])
+            self._own_active = [n for n in self._own_active if n in (None, *self.wanted.adapters)]
+            serving = Serving(adapters, [*self._own_active, self.wanted.active][0])
             if serving != self.serving:
                 self._library.lingering.clear()
                 self._between_steps(lambda: setattr(self, "serving", serving))
@@ -88,6 +88,12 @@ class Keeper:
         with self._syncing:
             self.canaries.pop(name, None)
             self.canaries |= {name: canary} if canary else {}
+        self.sync()
+
+    def set_active(self, name: str | None, alone: bool) -> None:
+        """One that is `alone` lasts until the fleet's next activation, or its own unloading."""
+        with self._syncing:
+            self._own_active = [name] if alone else []
         self.sync()
 
     def tend(self) -> None:

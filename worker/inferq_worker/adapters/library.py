@@ -36,12 +36,7 @@ class Library:
 
     def read(self, name: str, source: str) -> Adapter:
         """Checks what the source holds now, and stores it for the fleet."""
-        self._require_support()
-        with _as_refusal():
-            content = read_source(source, self._root)
-        adapter = self._adopt(content.version(), content)
-        self._store.put(name, adapter.version, content)
-        return adapter
+        return self._keep(name, self._read_source(source))
 
     def fetch(self, name: str, version: str, source: str | None) -> Adapter:
         if adapter := self._loaded.get(version):
@@ -50,13 +45,23 @@ class Library:
         content = self._store.get(version)
         if content and content.version() == version:
             return self._adopt(version, content)
-        if source and (found := self.read(name, source)).version == version:
-            return found
+        if source and (found := self._read_source(source)).version() == version:
+            return self._keep(name, found)
         raise AdapterError(f"version {version} is not in Redis, nor at its source")
+
+    def _read_source(self, source: str) -> Content:
+        self._require_support()
+        with _as_adapter_error():
+            return read_source(source, self._root)
+
+    def _keep(self, name: str, content: Content) -> Adapter:
+        adapter = self._adopt(content.version(), content)
+        self._store.put(name, adapter.version, content)
+        return adapter
 
     def _adopt(self, version: str, content: Content) -> Adapter:
         assert self._pack
-        with _as_refusal():
+        with _as_adapter_error():
             adapter = self._loaded.get(version) or Adapter(version, self._pack(content))
         with self._lock:
             return self._loaded.setdefault(version, adapter)
@@ -67,7 +72,7 @@ class Library:
 
 
 @contextmanager
-def _as_refusal() -> Iterator[None]:
+def _as_adapter_error() -> Iterator[None]:
     """Whatever a network or a file does, it must not end the worker."""
     try:
         yield

@@ -14,7 +14,7 @@ from inferq_worker.broker.inbox import Ability
 from inferq_worker.broker.ledger import Claim, Ending, Ledger
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Outbox
-from inferq_worker.intake.profile import Prepared
+from inferq_worker.intake.prepared import Prepared
 from inferq_worker.job import Job, Pick
 from inferq_worker.record import RECORD_VERSION, Record
 from inferq_worker.refusal import RefusalError
@@ -60,6 +60,8 @@ class Admission:
         if not self._ledger.holds(claim):
             return
         prepared = self._prepare(claim.default_id, payload)
+        if prepared.trace:
+            log.error("intake failed", request=prepared.id, exception=prepared.trace)
         unheard = self._check_webhook(prepared.webhook) if prepared.webhook else None
         if unheard:
             error = unheard.event(prepared.id, prepared.request_hash, 1, prepared.metadata_json)

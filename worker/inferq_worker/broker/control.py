@@ -12,7 +12,7 @@ from inferq.errors import InferqError, RedisUnavailableError
 from inferq.keys import FIELD
 from inferq.protocol import Ack, Control
 from inferq_worker.broker.link import Link
-from inferq_worker.intake.parsing import read_label
+from inferq_worker.intake.label import read_label
 
 log = structlog.get_logger()
 
@@ -20,13 +20,13 @@ _BLOCK_MS = 2000
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-class Outcome(NamedTuple):
+class Reply(NamedTuple):
     message: str
     version: str | None = None
 
 
 # Carries out a message, given with its entry id. An `InferqError` is its refusal.
-Handler = Callable[[Control, str], Outcome]
+Handler = Callable[[Control, str], Reply]
 
 
 class _Address(msgspec.Struct):
@@ -86,12 +86,12 @@ class ControlReader:
                 message_id, False, f"op: must be one of {', '.join(self._handlers)}"
             )
         try:
-            outcome = self._handlers[message.op](message, self._position.decode())
+            reply = self._handlers[message.op](message, self._position.decode())
         except RedisUnavailableError:
             raise
         except InferqError as refusal:
             return self._answer(message_id, False, str(refusal))
-        return self._answer(message_id, True, *outcome)
+        return self._answer(message_id, True, *reply)
 
     def _answer(self, message_id: str, ok: bool, message: str, version: str | None = None) -> None:
         message = message[:2000].encode(errors="backslashreplace").decode()

@@ -49,7 +49,7 @@ class Gauge:
         interrupted = OVERFLOW * limits.max_batch_size - held.total()
         if tokens > min(free, _SOON_STEPS * limits.max_batch_tokens):
             room = 0
-        if scheduler.residence.short_of_blocks:
+        if scheduler.residence.short_of_room:
             room = interrupted = 0
         displacing = [
             stream

@@ -17,7 +17,7 @@ from inferq.connection import DEFAULT_URL
 from inferq_worker.demo.display import show_streams
 from inferq_worker.demo.server import private_redis, running
 from inferq_worker.logs import configure_logs
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 from inferq_worker.settings import DEMO_MODEL, ModelOptions, given_model_options
 
 

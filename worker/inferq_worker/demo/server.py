@@ -21,7 +21,7 @@ def find_server() -> str:
             return found
     raise InferqError(
         "found no redis-server or valkey-server on PATH: install either (7.0 or later), "
-        "or name a running one with --redis"
+        "or name a running one, as with --redis redis://127.0.0.1:6379"
     )
 
 

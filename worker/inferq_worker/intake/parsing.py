@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from inferq.protocol import ID_PATTERN, MAX_URL_LENGTH, Request
+from inferq.protocol import ID_PATTERN, Request
 from inferq_worker.refusal import RefusalError
 
 MAX_METADATA_BYTES = 65_536
@@ -39,44 +39,12 @@ _ELSEWHERE = dict.fromkeys(
 }
 
 
-class _Label(msgspec.Struct):
-    id: msgspec.Raw = msgspec.Raw()
-    metadata: msgspec.Raw = msgspec.Raw()
-
-
-class _Hook(msgspec.Struct):
-    webhook: str | None = None
-
-
-def read_webhook(payload: bytes) -> str | None:
-    """A request that is refused is reported there too."""
-    with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        url = msgspec.json.decode(payload.removeprefix(codecs.BOM_UTF8), type=_Hook).webhook
-        return url if url and len(url) <= MAX_URL_LENGTH else None
-    return None
-
-
-def read_label(payload: bytes) -> tuple[str | None, str | None]:
-    """The id and the metadata's JSON, if they can be read, however wrong the rest is."""
-    payload = payload.removeprefix(codecs.BOM_UTF8)
-    try:
-        label = msgspec.json.decode(payload, type=_Label)
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return _salvage_id(payload), None
-    metadata = None
-    with suppress(RefusalError):
-        if label.metadata and _decode_field("metadata", label.metadata) is not None:
-            metadata = bytes(label.metadata).decode()
-    found = re.fullmatch(b'"(.{1,768})"', label.id)
-    return _valid_id(found[1]) if found else None, metadata
-
-
 def parse_request(payload: bytes) -> Request:
     values = {}
     for name, raw in _split(payload).items():
         if name not in _DECODERS:
             raise unknown_field(name, name, _DECODERS)
-        values[name] = _decode_field(name, raw)
+        values[name] = decode_field(name, raw)
     request = Request(**values)
     if request.id is not None and not re.fullmatch(ID_PATTERN, request.id):
         raise RefusalError("id", "must be 1 to 128 of A-Z a-z 0-9 _ . : -")
@@ -127,7 +95,7 @@ def _explain(payload: bytes) -> RefusalError | None:
     return None
 
 
-def _decode_field(name: str, raw: msgspec.Raw) -> Any:
+def decode_field(name: str, raw: msgspec.Raw) -> Any:
     if name in _CONTAINERS and re.fullmatch(rb'\[\s*\]|\{\s*\}|""', raw):
         return None
     if name == "metadata" and len(raw) > MAX_METADATA_BYTES:
@@ -154,20 +122,3 @@ def _check_nesting(value: object, depth: int) -> None:
             raise RecursionError
         for child in value.values() if isinstance(value, dict) else value:
             _check_nesting(child, depth - 1)
-
-
-def _salvage_id(payload: bytes) -> str | None:
-    """The error for broken JSON should still reach the channel that its producer watches."""
-    with suppress(ValueError, RecursionError, AttributeError, TypeError):
-        request_id = json.loads(payload.decode(errors="replace")).get("id")
-        return request_id if re.fullmatch(ID_PATTERN, request_id or "") else None
-    # Only in first place is it sure to be the request's own.
-    found = re.match(rb'\s*\{\s*"id"\s*:\s*"([^"]{1,768})"', payload)
-    return _valid_id(found[1]) if found else None
-
-
-def _valid_id(escaped: bytes) -> str | None:
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        request_id = msgspec.json.decode(b'"%s"' % escaped, type=str)
-        return request_id if re.fullmatch(ID_PATTERN, request_id) else None
-    return None

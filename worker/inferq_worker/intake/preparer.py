@@ -1,6 +1,7 @@
 """Checks a request and turns it into a record, or answers it."""
 
 import re
+import traceback
 from typing import Any
 
 import msgspec
@@ -17,9 +18,11 @@ from inferq.protocol import (
 )
 from inferq_worker.intake.grammar import after_a_space, answer_rule, drops_first_space
 from inferq_worker.intake.images import Expanded
+from inferq_worker.intake.label import read_label, read_webhook
 from inferq_worker.intake.options import resolve_options
-from inferq_worker.intake.parsing import parse_request, read_label, read_webhook
-from inferq_worker.intake.profile import Prepared, Profile, Rules
+from inferq_worker.intake.parsing import parse_request
+from inferq_worker.intake.prepared import Prepared
+from inferq_worker.intake.profile import Profile, Rules
 from inferq_worker.intake.prompt import Prompts
 from inferq_worker.intake.texts import Texts
 from inferq_worker.intake.tools import Toolbox
@@ -68,7 +71,9 @@ class Preparer:
             return self.prepare(entry_id, payload)
         except Exception as error:
             cause = f"reading the request failed with {type(error).__name__}"
-            return prepare_failure(entry_id, payload, cause)
+            # Not the error's own message, which may quote the prompt.
+            trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
+            return replace(prepare_failure(entry_id, payload, cause), trace=trace)
 
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
         label = _label(entry_id, payload)
@@ -83,7 +88,7 @@ class Preparer:
             else:
                 toolbox = Toolbox(request, self._prompts.template.style.calls, self._tokenizer)
                 if request.task == "render":
-                    return _answered(label, self._render(request, label, metadata))
+                    return _answered(label, self._render(request, label))
                 record, images = self._record(request, toolbox, f"{label.id} {entry_id}")
                 label = replace(label, pixels=images.pixels)
         except RefusalError as refusal:
@@ -146,7 +151,7 @@ class Preparer:
             speculate=request.speculate is not False,
         ), prompt.images
 
-    def _render(self, request: Request, label: Prepared, metadata: str | None) -> Done:
+    def _render(self, request: Request, label: Prepared) -> Done:
         prompt = self._prompts.read(
             request, _RENDER_CONTEXTS * self._profile.context, "render task"
         )
@@ -157,7 +162,7 @@ class Preparer:
             text=self._prompts.text_of(prompt),
             token_ids=prompt.token_ids,
             usage=Usage(prompt_tokens=len(prompt.token_ids), completion_tokens=0),
-            metadata=verbatim(metadata),
+            metadata=verbatim(label.metadata_json),
             request_hash=label.request_hash,
         )
 

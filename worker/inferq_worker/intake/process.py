@@ -12,8 +12,9 @@ import msgspec
 import structlog
 
 from inferq.errors import InferqError
+from inferq_worker.intake.prepared import Prepared
 from inferq_worker.intake.preparer import prepare_failure
-from inferq_worker.intake.profile import Prepared, Profile, Rules
+from inferq_worker.intake.profile import Profile, Rules
 
 log = structlog.get_logger()
 

@@ -3,8 +3,6 @@
 import msgspec
 
 from inferq.protocol import Request
-from inferq_worker.job import Array
-from inferq_worker.record import Record
 
 
 class ReadingProfile(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,15 +47,3 @@ class Rules(msgspec.Struct, frozen=True):
     tool_format: str | None = None
     tool_markers: tuple[str, str] | None = None
     code_fence: str = "```"
-
-
-class Prepared(msgspec.Struct, frozen=True):
-    """A record to run, or the JSON of the only event."""
-
-    id: str
-    request_hash: str
-    record: Record | None = None
-    answer: str | None = None
-    webhook: str | None = None
-    metadata_json: str | None = None
-    pixels: list[dict[str, Array]] = []

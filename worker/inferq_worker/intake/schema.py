@@ -42,15 +42,20 @@ _NARROWED_FORMATS: dict[str, Schema] = {
     "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
     "int64": {"minimum": -(2**53), "maximum": 2**53},
 }
-# Patterns with look-ahead that Zod and Pydantic write, by their starts, each with a narrower one.
+# Patterns with look-ahead that Zod and Pydantic write, each with a narrower one.
 _NARROWED_PATTERNS = {
-    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+": (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+"
+    r"[A-Za-z]{2,}$": (
         r"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
     ),
-    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)": (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (
         r"^P(N[YMWD]|TN[HMS]|TNHNM|NDTNH)$".replace("N", r"\d{1,6}")
     ),
-    r"^(?=.{1,253}\.?$)[a-zA-Z0-9]": r"^[a-z0-9]{1,40}([.-][a-z0-9]{1,20}){0,4}$",
+    r"^(?=.{1,253}\.?$)[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+    r"(?:\.[a-zA-Z0-9](?:[-0-9a-zA-Z]{0,61}[0-9a-zA-Z])?)*\.?$": (
+        r"^[a-z0-9]{1,19}([.-][a-z0-9]{1,10}){0,4}$"
+    ),
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^-?\d{1,20}(\.\d{1,20})?$",
 }
 
@@ -121,8 +126,7 @@ def _close(node: Schema) -> None:
 def _rewrite_format(node: Schema) -> None:
     name, pattern = node.get("format"), node.get("pattern")
     if isinstance(pattern, str):
-        known = (new for start, new in _NARROWED_PATTERNS.items() if pattern.startswith(start))
-        node["pattern"] = next(known, pattern)
+        node["pattern"] = _NARROWED_PATTERNS.get(pattern, pattern)
     if name is None and node.get("contentEncoding") == "base64":
         name = "base64"
     if name in ("date", "time", "date-time") and isinstance(node.setdefault("allOf", []), list):

@@ -30,6 +30,8 @@ class Thinker:
     def wish(self, request: Request) -> bool | None:
         """Whether the request asks for thinking, or for none."""
         in_variables = (request.chat_template_kwargs or {}).get("enable_thinking")
+        if not isinstance(in_variables, bool | None):
+            raise RefusalError("chat_template_kwargs.enable_thinking", "must be true or false")
         wish = in_variables if request.enable_thinking is None else request.enable_thinking
         if in_variables not in (None, wish):
             raise RefusalError("enable_thinking", "differs from the one in chat_template_kwargs")
@@ -40,7 +42,7 @@ class Thinker:
             raise RefusalError(
                 "enable_thinking" if wish else "thinking_budget", cause, "unsupported"
             )
-        return (True if request.thinking_budget else None) if wish is None else bool(wish)
+        return (True if request.thinking_budget else None) if wish is None else wish
 
     def resolve(self, request: Request, prompt: list[int]) -> Thinking | None:
         if not self.markers:

@@ -10,7 +10,7 @@ from inferq.protocol import Ack
 from inferq_worker.adapters.sources import read_source
 from inferq_worker.broker.link import Link
 from inferq_worker.jobs.settings import JobsOptions
-from inferq_worker.models.files import find_model
+from inferq_worker.models.hub import find_model
 
 TIMEOUT_S = 1800
 _ANSWER_S = 600

@@ -15,8 +15,9 @@ from inferq_worker.loading.sizing import context_length
 from inferq_worker.models.config import longest_context
 from inferq_worker.models.embedder_files import read_recipe
 from inferq_worker.models.files import ModelError, ModelFiles
+from inferq_worker.models.hosted.dense import read_dense
 from inferq_worker.models.hosted.modules import Hosted, summary
-from inferq_worker.models.hosted.reader import Reader, read_dense
+from inferq_worker.models.hosted.reader import Reader
 from inferq_worker.record import Reading, Text
 from inferq_worker.runner.reading import ReadingRunner
 from inferq_worker.scheduler.blocks import BlockPool

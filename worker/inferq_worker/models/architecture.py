@@ -1,8 +1,8 @@
 """The shape of a Llama-family decoder, from its config.json."""
 
-from contextlib import suppress
 from typing import Any
 
+import structlog
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -10,14 +10,18 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from inferq_worker.kernels.interface import MAX_HEAD_DIM
 from inferq_worker.models.files import ModelError
 
+log = structlog.get_logger()
+
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 def native_architecture(config: Any) -> "Architecture | None":
     """`None` if the native decoder lacks something that the model has."""
-    with suppress(ModelError):
+    try:
         return Architecture(config) if config.model_type in FAMILIES else None
-    return None
+    except ModelError as error:
+        log.warning("this model cannot take the native path", cause=str(error))
+        return None
 
 
 class Architecture:

@@ -1,12 +1,14 @@
 """A worker's Prometheus metrics. Their names are a promise; docs/monitoring.md lists them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.metrics import disable_created_metrics
 
-from inferq.protocol import Done, FinishReason, WorkerState, WorkerStatus
+from inferq.metrics import family
+from inferq.protocol import Done, FinishReason, Snapshot, WorkerState, WorkerStatus
 from inferq_worker.broker.outcomes import Outcome, Outcomes
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -20,10 +22,10 @@ _TOTALS = {
     "prompt_tokens": "Prompt tokens of ended requests.",
     "completion_tokens": "Output tokens of ended requests.",
     "cached_tokens": "Prompt tokens that came from the prefix cache.",
-    "cache_hits": "Requests that had any.",
+    "cache_hits": "Ended requests that reused a prefix.",
     "preemptions": "Times that a sequence was parked.",
     "drafted_tokens": "Tokens that speculation drafted.",
-    "accepted_tokens": "Drafts that were accepted.",
+    "accepted_tokens": "Drafted tokens that were accepted.",
 }
 
 
@@ -38,13 +40,13 @@ class WorkerMetrics:
         self._requests = Counter("inferq_requests", "Ended requests.", labels, registry=registry)
         self._failures = Counter(
             "inferq_request_errors",
-            "Those that ended in an error.",
+            "Requests that ended in an error.",
             ("queue", "code"),
             registry=registry,
         )
         self._adapters = Counter(
             "inferq_adapter_requests",
-            "Those that ran on an adapter.",
+            "Ended requests that ran on an adapter.",
             ("queue", "adapter"),
             registry=registry,
         )
@@ -67,7 +69,7 @@ class WorkerMetrics:
         return 200, generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        status, outcomes, one = self._status(), self._outcomes, self._metric
+        status, outcomes, one = self._status(), self._outcomes, partial(family, self._queue)
         yield one(
             "worker_state",
             "1 for the worker's state.",
@@ -79,8 +81,8 @@ class WorkerMetrics:
         if not status.limits:
             return
         info = one("worker_info", "What the worker runs.", {"": 1})
-        for name in ("model", "fingerprint", "kernels", "runtime", "speculate"):
-            info.samples[0].labels[name] = getattr(status, name)
+        for name in ("model", "fingerprint", "kernels", "runtime", "quantize", "speculate"):
+            info.samples[0].labels[name] = getattr(status, name) or "none"
         yield info
         load = status.load
         yield one(
@@ -100,42 +102,20 @@ class WorkerMetrics:
             sample.labels["version"] = served.version
         yield adapters
         if status.telemetry:
-            lanes, phases = status.telemetry.lanes.items(), status.telemetry.phases_ms.items()
-            yield one(
-                "lane_device_seconds_total",
-                "The device's time.",
-                {n: x.device_ms / 1000 for n, x in lanes},
-                "lane",
-            )
-            yield one(
-                "lane_computed_tokens_total",
-                "Tokens computed.",
-                {n: x.tokens_computed for n, x in lanes},
-                "lane",
-            )
-            yield one(
-                "lane_produced_tokens_total",
-                "Tokens produced.",
-                {n: x.tokens_produced for n, x in lanes},
-                "lane",
-            )
-            yield one(
-                "phase_seconds_total",
-                "The host's time.",
-                {n: ms / 1000 for n, ms in phases},
-                "phase",
-            )
-            for name, text in _TOTALS.items():
-                yield one(f"{name}_total", text, {"": status.telemetry.totals[name]})
+            yield from self._time_and_tokens(status.telemetry)
 
-    def _metric(self, name: str, text: str, values: Mapping[str, float], label: str = "") -> Metric:
-        kind = "counter" if name.endswith("_total") else "gauge"
-        metric = Metric(f"inferq_{name.removesuffix('_total')}", text, kind)
-        for key, value in values.items():
-            metric.add_sample(
-                f"inferq_{name}", {"queue": self._queue} | ({label: key} if label else {}), value
-            )
-        return metric
+    def _time_and_tokens(self, telemetry: Snapshot) -> Iterator[Metric]:
+        one, lanes = partial(family, self._queue), telemetry.lanes.items()
+        for name, text, values in (
+            ("device_seconds", "The device's time.", {n: x.device_ms / 1000 for n, x in lanes}),
+            ("computed_tokens", "Tokens computed.", {n: x.tokens_computed for n, x in lanes}),
+            ("produced_tokens", "Tokens produced.", {n: x.tokens_produced for n, x in lanes}),
+        ):
+            yield one(f"lane_{name}_total", text, values, "lane")
+        phases = {name: ms / 1000 for name, ms in telemetry.phases_ms.items()}
+        yield one("phase_seconds_total", "The host's time.", phases, "phase")
+        for name, text in _TOTALS.items():
+            yield one(f"{name}_total", text, {"": telemetry.totals[name]})
 
     def _observe(self, outcome: Outcome) -> None:
         event, request_class, job = outcome

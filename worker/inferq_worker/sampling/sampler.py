@@ -39,7 +39,7 @@ class Sampler:
         """The last three are for the features that follow the text."""
         options, place = record.options, place or Place()
         self.top_logprobs = options.top_logprobs
-        # Why a draw will give no token, if the model knows.
+        # Why a draw will give no token, as the fake model's script says.
         self.failure: RefusalError | None = None
         self._position = 0
         self._temperature = options.temperature if options.temperature >= GREEDY_BELOW else 0

@@ -46,7 +46,7 @@ class Residence:
         self.running: dict[Sequence, None] = {}
         self.waiting = {name: OrderedDict[Sequence, None]() for name in fairness.weights}
         # Whether a sequence is kept waiting by a lack of blocks or of adapter slots.
-        self.short_of_blocks = False
+        self.short_of_room = False
 
     def add(self, sequence: Sequence) -> None:
         self._line_up(sequence, first=sequence.interrupted)
@@ -83,7 +83,7 @@ class Residence:
 
     def admit(self, step_number: int) -> None:
         """Once a class's turn is blocked, later ones get in only by parking a lighter one."""
-        self.short_of_blocks = blocked = False
+        blocked = False
         for request_class in self._fairness.appetite.order:
             waiting = self.waiting[request_class]
             while waiting and self._find_room(sequence := next(iter(waiting)), blocked):
@@ -91,7 +91,7 @@ class Residence:
                 self._settle_in(sequence)
                 sequence.served_at = step_number
             blocked |= bool(waiting)
-        self.short_of_blocks = blocked and len(self.running) < self._places
+        self.short_of_room = blocked and len(self.running) < self._places
 
     def _find_room(self, sequence: Sequence, blocked: bool) -> bool:
         if (sequence.interrupted or not blocked) and self._has_room(sequence):

@@ -112,7 +112,7 @@ class Sequence:
 
     @property
     def interrupted(self) -> bool:
-        """Whether it came from another worker. Only until it is admitted."""
+        """Whether it came from another worker. It is asked only of one that waits."""
         return self.output_length > 0 and not self.preemptions
 
     def unencoded(self, start: int) -> list[Medium]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from inferq_worker.broker.admission import Prepare
 from inferq_worker.intake.process import IntakeProcess
 from inferq_worker.loaded import LoadedModel
-from inferq_worker.models.files import ModelFiles, find_model
+from inferq_worker.models.files import ModelFiles
+from inferq_worker.models.hub import find_model
 from inferq_worker.settings import WorkerOptions
 
 _LARGE_REQUEST_NICENESS = 10

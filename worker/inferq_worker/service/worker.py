@@ -16,7 +16,7 @@ import structlog
 from inferq.errors import InferqError
 from inferq.protocol import Control, WorkerState, WorkerStatus
 from inferq_worker.adapters.control import OPS as ADAPTER_OPS
-from inferq_worker.broker.control import ControlReader, Outcome
+from inferq_worker.broker.control import ControlReader, Reply
 from inferq_worker.broker.link import Link
 from inferq_worker.broker.outbox import Release
 from inferq_worker.broker.outcomes import Outcomes
@@ -149,7 +149,7 @@ class Worker:
     def _accepting(self) -> bool:
         return self._started.is_set() and not self._paused and self._leave_at is None
 
-    def _steer(self, message: Control, entry: str) -> Outcome:
+    def _steer(self, message: Control, entry: str) -> Reply:
         for field in ("name", "source"):
             if getattr(message, field) is not None:
                 raise InferqError(f"{field}: {message.op} takes none")
@@ -160,14 +160,14 @@ class Worker:
         if self._pipeline and not self._accepting():
             self._pipeline.inbox.settle()
         self._presence.publish()
-        return Outcome(self._state())
+        return Reply(self._state())
 
-    def _change_adapters(self, message: Control, entry: str) -> Outcome:
+    def _change_adapters(self, message: Control, entry: str) -> Reply:
         self._started.wait()
         assert self._pipeline
-        outcome = self._pipeline.adapter_control.handle(message, entry)
+        reply = self._pipeline.adapter_control.handle(message, entry)
         self._presence.publish()
-        return outcome
+        return reply
 
     def _state(self) -> WorkerState:
         if not self._pipeline:

@@ -1,15 +1,12 @@
 """Embedders and rerankers: whole texts in, a row of states or a score for each out."""
 
-from collections.abc import Callable
 from typing import Any
 
 import structlog
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn import functional
 
-from inferq_worker.models.files import ModelError, ModelFiles
+from inferq_worker.models.files import ModelError
 from inferq_worker.models.hosted.hooks import attending, trace, use_attention
 from inferq_worker.models.hosted.modules import Hosted, summary
 from inferq_worker.models.hosted.packed import PackedAttention, positions_of
@@ -17,7 +14,6 @@ from inferq_worker.record import Text
 
 log = structlog.get_logger()
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Identity": lambda x: x, "Tanh": torch.tanh}
 _PROBE = [Text([5, 9, 7, 11, 6, 8, 10]), Text([8, 5, 6]), Text([10, 11, 5, 9])]
 
 
@@ -85,16 +81,3 @@ class Reader:
         if self._lengths:
             texts = output.last_hidden_state[0].split(self._lengths)
             output.last_hidden_state = torch.stack([rows[:1] for rows in texts])
-
-
-def read_dense(files: ModelFiles, path: str) -> Callable[[Tensor], Tensor]:
-    """A linear layer that follows the pooling."""
-    config, weights = files.json(f"{path}/config.json"), files.folder / path / "model.safetensors"
-    name = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-    if name not in _ACTIVATIONS or not weights.exists():
-        raise ModelError(
-            f"{path} of {files.name} needs model.safetensors, and Tanh or no activation"
-        )
-    tensors = {name: tensor.float() for name, tensor in load_file(weights).items()}
-    weight, bias = tensors["linear.weight"], tensors.get("linear.bias")
-    return lambda x: _ACTIVATIONS[name](functional.linear(x, weight, bias))

@@ -26,7 +26,7 @@ INLINE void store_f16(void *p, vec x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0
 #define WEIGHT_BIAS 128
 #define NARROW_SUMS 1
 
-/* Older tools know neither the feature's name nor its encoding. */
+/* Older GCCs know neither the feature's name nor its encoding. Clang passes for one of those. */
 #if __GNUC__ >= 11
 INLINE int has_fast_dot(void) { return __builtin_cpu_supports("avxvnni"); }
 #define FAST_DOT "%{vex%} vpdpbusd %2, %1, %0"

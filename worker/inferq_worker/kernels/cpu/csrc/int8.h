@@ -13,7 +13,7 @@
 enum { BLOCK_BYTES = (BLOCK + 2) * PANEL, INT8_AHEAD = 1536 };
 
 INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, const char *weights,
-                      float *sums, const char *ahead, size_t step) {
+                      float *sums, uintptr_t ahead, size_t step) {
     vec zero = splat(0);
     /* Or the compiler makes this a call that costs as much as a block. */
     SETTLE(zero);
@@ -21,7 +21,7 @@ INLINE void int8_tile(int rows, int fast, const input_block *x, int blocks, cons
     for (int b = 0; b < blocks; b++, x++, weights += BLOCK_BYTES, ahead += step) {
         ivec low[INT8_ROWS], high[INT8_ROWS];
         UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = (ivec){0} + x[r * blocks].offset;
-        for (size_t at = 0; at < step; at += 64) __builtin_prefetch(ahead + at);
+        for (size_t at = 0; at < step; at += 64) __builtin_prefetch((const void *)(ahead + at));
         UNROLL for (int quad = 0; quad < QUADS; quad++) {
             const char *line = weights + quad * 4 * PANEL;
             ivec left = (ivec)load(line), right = (ivec)load(line + sizeof(vec));
@@ -51,7 +51,7 @@ INLINE void int8_panel(int fast, int rows, const input_block *x, int blocks, con
                        float *sums) {
     int tiles = ceil_div(rows, INT8_ROWS);
     size_t step = ceil_div(BLOCK_BYTES, tiles);
-    const char *ahead = weights + (tiles == 1 ? INT8_AHEAD : (size_t)blocks * BLOCK_BYTES);
+    uintptr_t ahead = (uintptr_t)weights + (tiles == 1 ? INT8_AHEAD : (size_t)blocks * BLOCK_BYTES);
     for (; tiles; tiles--, ahead += step * blocks) {
         int tile = ceil_div(rows, tiles);
         switch (tile) {

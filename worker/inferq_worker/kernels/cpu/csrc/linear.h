@@ -5,6 +5,8 @@
 #include "int8.h"
 #include "lora.h"
 
+_Static_assert(BLOCK_ROWS % TILE_ROWS == 0, "a block of rows is whole tiles");
+
 INLINE int64_t row_blocks(const iq_op *op) { return ceil_div(*op->rows, BLOCK_ROWS); }
 
 static int64_t linear_units(const iq_op *op) { return row_blocks(op) * panel_count(op); }

@@ -4,7 +4,8 @@
  * a block's sums stay in 16 bits too. The scale sees to both:
  * - The sizes of a pair add up to 128 at the most, and a stored weight is below 256.
  * - Each half of a block has a norm of INPUT_NORM at the most. With the weights' bound in int8.py,
- *   Cauchy-Schwarz then keeps the half's dot product below 2^15. */
+ *   Cauchy-Schwarz then keeps the half's dot product below 2^15.
+ * An input above 1e19, whose square overflows, gives NaN. */
 #pragma once
 
 enum { BLOCK = 32, QUADS = BLOCK / 4, INPUT_NORM = 146 };
@@ -12,6 +13,7 @@ enum { BLOCK = 32, QUADS = BLOCK / 4, INPUT_NORM = 146 };
 /* Of one width on every instruction set, so that all get the same bits. */
 typedef float quad_floats __attribute__((vector_size(4 * QUADS)));
 typedef int32_t quad_ints __attribute__((vector_size(4 * QUADS)));
+typedef uint32_t quad_words __attribute__((vector_size(4 * QUADS)));
 
 typedef struct {
     /* Quad q has the inputs q and q + 8, then q + 16 and q + 24: a pair from each half. */
@@ -21,9 +23,11 @@ typedef struct {
     int32_t offset;
 } input_block;
 
-/* Each lane with the one at its number xor `bit`. */
-#define ACROSS(x, bit) \
-    ((__typeof__(x)){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit]})
+/* Each lane gets the one at its number xor `bit`. */
+#define ACROSS(x, bit)                                               \
+    ((__typeof__(x)){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], \
+                     x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit]})
+#define ALTERNATE(a, b) ((quad_floats){a[0], b[1], a[2], b[3], a[4], b[5], a[6], b[7]})
 
 #define SIZE_OF(x) ((quad_floats)((quad_ints)(x) & 0x7fffffff))
 /* Of two sizes. As integers they order as they do as floats, and NaN is the largest. */
@@ -33,13 +37,12 @@ typedef struct {
         (quad_floats)(other ^ ((one ^ other) & (one > other)));  \
     })
 
-/* Rounding adds up to 1 to a pair, and up to 2 to a norm. */
+/* The larger of what the two bounds ask for. Rounding adds up to 1 to a pair, and 2 to a norm. */
 INLINE float block_scale(const quad_floats *x) {
     quad_floats first = x[0] * x[0] + x[1] * x[1], second = x[2] * x[2] + x[3] * x[3];
     quad_floats pairs = LARGER_SIZE(SIZE_OF(x[0]) + SIZE_OF(x[1]), SIZE_OF(x[2]) + SIZE_OF(x[3]));
     /* Even lanes go on with the first half, and odd ones with the second. */
-    quad_floats squares = (quad_floats){first[0], second[1], first[2], second[3], first[4], second[5], first[6], second[7]} +
-                          (quad_floats){first[1], second[0], first[3], second[2], first[5], second[4], first[7], second[6]};
+    quad_floats rest = ALTERNATE(second, first), squares = ALTERNATE(first, second) + ACROSS(rest, 1);
     squares += ACROSS(squares, 2);
     squares += ACROSS(squares, 4);
     const float ratio = (INPUT_NORM - 2) / 127.0f;
@@ -55,9 +58,9 @@ INLINE void round_block(input_block *to, const quad_floats *x, int narrow) {
     const float round_to_integer = 0x1.8p23f;
     /* Below this, the squares may have underflowed. */
     float factor = to->scale > 1e-17f ? 1 / to->scale : 0;
-    quad_ints quads = {0}, totals = {0};
+    quad_words quads = {0}, totals = {0};
     UNROLL for (int i = 0; i < 4; i++) {
-        quad_ints rounded = (quad_ints)(x[i] * factor + round_to_integer) - 0x4b400000;
+        quad_words rounded = (quad_words)(x[i] * factor + round_to_integer) - 0x4b400000;
         quads |= (rounded & 0xff) << 8 * i;
         totals += narrow && i >= 2 ? rounded << 16 : rounded;
     }
@@ -65,8 +68,10 @@ INLINE void round_block(input_block *to, const quad_floats *x, int narrow) {
     totals += ACROSS(totals, 4);
     totals += ACROSS(totals, 2);
     totals += ACROSS(totals, 1);
+    /* Narrow sums have a total for each half, side by side. */
     uint32_t first = (int16_t)totals[0], second = totals[0] - first;
-    to->offset = narrow ? (uint16_t)(-WEIGHT_BIAS * first) | -WEIGHT_BIAS * second : -WEIGHT_BIAS * first;
+    first *= -WEIGHT_BIAS;
+    to->offset = narrow ? (uint16_t)first | second * -WEIGHT_BIAS : first;
 }
 
 /* `staged` is [rows, blocks], and `row` has room for one row of floats. The scales have a loop of

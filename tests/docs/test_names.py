@@ -1,0 +1,60 @@
+"""Commands, options and files that the manual and the deployment files name are real."""
+
+import re
+
+import pytest
+import yaml
+
+from inferq.cli.main import all_commands
+from inferq.cli.options import flag_of
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = {command.name: command for command in all_commands()}
+BENCHMARK_FLAGS = set(re.findall(r"--[a-z-]+", (ROOT / "ops/peers.py").read_text()))
+
+
+def flags(*commands):
+    names = {name for command in commands for name in command.option_names()}
+    return {"--help", "--config", *map(flag_of, names), *(flag_of(f"no_{n}") for n in names)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_real_things(page):
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    for code in re.findall(r"(?<!`)`([^`]+)`(?!`)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+        first, *words = code.split() or [""]
+        used = set(re.findall(r"(?<!\S)--[a-z-]+", code))
+        if first == "inferq" and words and words[0].islower():
+            named = [c for name, c in COMMANDS.items() if name.split()[0] == words[0]]
+            assert named and used <= flags(*named), code
+        elif first.startswith("--") and first != "--profile":
+            assert used <= flags(*COMMANDS.values()) | BENCHMARK_FLAGS, code
+        elif first == "make" and words:
+            assert words[0] in targets, code
+        for path in re.findall(r"\bops/[\w./-]+", code):
+            assert (ROOT / path).exists(), code
+
+
+def test_every_option_of_a_service_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES).replace("--no-", "--")
+    for service in ("worker", "gateway", "jobs", "exporter"):
+        assert [f for f in map(flag_of, COMMANDS[service].option_names()) if f not in manual] == []
+
+
+def containers():
+    for service in yaml.safe_load((ROOT / "compose.yaml").read_text())["services"].values():
+        if "build" in service:
+            yield service.get("command", ["worker"]), list(service["environment"])
+    for path in sorted((ROOT / "ops/kubernetes").glob("*.yaml")):
+        for manifest in yaml.safe_load_all(path.read_text()):
+            if manifest["kind"] == "Deployment":
+                (container,) = manifest["spec"]["template"]["spec"]["containers"]
+                yield container["args"], [variable["name"] for variable in container["env"]]
+
+
+@pytest.mark.parametrize(("arguments", "variables"), list(containers()))
+def test_a_container_is_given_real_options(arguments, variables):
+    assert {word for word in arguments if word.startswith("--")} <= flags(COMMANDS[arguments[0]])
+    ours = [name.removeprefix("INFERQ_").lower() for name in variables if "INFERQ_" in name]
+    assert set(map(flag_of, ours)) <= flags(*COMMANDS.values())
