@@ -119,6 +119,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
     device, many = (torch.device("cpu"), 4) if args.tiny else (torch.device("cuda"), 256)
     shape: dict[str, Any] = LLAMA_8B | (TINY if args.tiny else {})
@@ -134,10 +136,14 @@ def main() -> None:
         print(f"{title:>12}: {one:.1f} at one stream, {crowd:.0f} at {many}", flush=True)
         return one, crowd
 
-    options = ModelOptions(device=device.type, kernels=args.kernels, kv_cache_tokens=256 * 656)
+    options = ModelOptions(
+        device=device.type, kernels=args.kernels, quantize=args.quantize, kv_cache_tokens=256 * 656
+    )
     alone, ours = measure("inferq", inferq(model, options))
-    if not args.tiny:
+    if not (args.tiny or args.quantize):
         print("Share of the peak bandwidth:", verdict(alone * step_bytes / peak_bandwidth(), 0.7))
+    if args.no_peer:
+        return
     gc.collect()
     torch.cuda.empty_cache()
     _, theirs = measure("transformers", transformers(model, args.tiny))

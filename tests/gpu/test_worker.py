@@ -1,0 +1,34 @@
+"""Whole workers on a GPU, behind a real Redis."""
+
+import pytest
+import torch
+
+from inferq import Start, Token
+from support.tiny import save_tiny_model
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+
+
+def test_workers_share_a_gpu_and_one_finishes_the_others_stream(fleet, client, tmp_path):
+    sizes = {"hidden_size": 512, "num_hidden_layers": 8, "max_position_embeddings": 4096}
+    folder = save_tiny_model(tmp_path / "m", "llama", torch.bfloat16, **sizes)
+    options = {"scripted": False, "model": folder, "lease": 2, "device": "cuda"}
+    options |= {"gpu_memory_fraction": 0.4, "gpu_lease_dir": tmp_path / "leases"}
+    owner, standby = fleet.start(2, **options, kv_cache_tokens=20_000, max_batch_size=8)
+    one_too_many = fleet.launch(**options)
+    assert one_too_many.wait(120) and str(owner.pid) in one_too_many.log
+
+    fleet.control("pause", standby)
+    story = {"prompt": "the fox", "max_tokens": 3000, "ignore_eos": True, "logprobs": True}
+    events = []
+    for event in client.stream(client.submit(story, seed=1)):
+        events.append(event)
+        if len(events) == 100:
+            owner.kill()
+            fleet.control("resume", standby)
+    done = events[-1]
+    assert [type(event) for event in events[:-1]] == [Start] + [Token] * 3000
+    assert [event.seq for event in events] == list(range(1, 3003))
+    assert done.metrics.attempts == 2
+    calm = client.result(client.submit(story, seed=1))
+    assert (done.token_ids, done.logprobs) == (calm.token_ids, calm.logprobs)
