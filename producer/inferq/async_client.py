@@ -28,6 +28,8 @@ from inferq.ticket import RequestLike, Ticket, as_ticket, check_backlog, encode_
 from inferq.typed import T, instance_of, response_format
 from inferq.vectors import embeddings_of, scores_of
 
+_RECOUNT_PAUSE_S = 0.005
+
 
 class AsyncClient:
     """`Client` for asyncio: the same arguments and methods, within one event loop."""
@@ -46,6 +48,7 @@ class AsyncClient:
         self._outage = Outage(self._endpoint, redis_wait)
         self._worker_wait = worker_wait
         self._max_backlog = max_backlog
+        self._adds_begun = self._adds_ended = 0
         self._reads = SharedReads(self._xread)
 
     async def submit(
@@ -59,10 +62,12 @@ class AsyncClient:
         request_id, payload = encode_request(request, fields)
         stream = self._keys.requests_of(request_class)
         if self._max_backlog is not None:
-            check_backlog(
-                self._keys, await self._call(lambda r: _backlog(r, stream)), self._max_backlog
-            )
-        entry_id = await self._call(lambda r: r.xadd(stream, {FIELD: payload}))
+            await self._find_room(stream, self._max_backlog)
+        self._adds_begun += 1
+        try:
+            entry_id = await self._call(lambda r: r.xadd(stream, {FIELD: payload}))
+        finally:
+            self._adds_ended += 1
         return Ticket(request_id, entry_id.decode(), request_hash(payload), request_class)
 
     async def stream(
@@ -163,6 +168,16 @@ class AsyncClient:
             else:
                 self._outage.reached = True
                 return reply
+
+    async def _find_room(self, stream: str, limit: int) -> None:
+        """Reads again while this client's other submits might have taken the last place."""
+        while True:
+            counted = self._adds_ended
+            backlog = await self._call(lambda r: _backlog(r, stream))
+            check_backlog(self._keys, backlog, limit)
+            if backlog + self._adds_begun - counted < limit:
+                return
+            await asyncio.sleep(_RECOUNT_PAUSE_S)
 
     async def _look_into_silence(self, cursor: Cursor) -> None:
         entry, stream = cursor.ticket.entry_id, self._keys.requests_of(cursor.ticket.request_class)

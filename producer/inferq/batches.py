@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from inferq.batch_files import UNDECODABLE
-from inferq.errors import InferqError, InvalidRequestError, RequestError
+from inferq.errors import InferqError, InvalidRequestError, RequestError, error_from_event
 from inferq.keys import Keys, stream_of
+from inferq.openai.requests import Body, as_sent
 from inferq.openai.responses import error_body, interruption, response_body
 from inferq.protocol import VERSION, Done, Error
 
@@ -144,6 +145,10 @@ def _result(line: Line, stored: bytes | None) -> dict[str, Any]:
     result = {"line": line.number, "id": event.id, "custom_id": fields.get("custom_id")}
     if isinstance(event, Done) and (error := interruption(event)):
         event = RequestError(f"line {line.number}: {error}", error.code, retryable=True)
+    if isinstance(event, Error):
+        event = error_from_event(event)
+        with suppress(msgspec.DecodeError, RecursionError):
+            event = as_sent(event, msgspec.json.decode(fields.get("body", b""), type=Body))
     if not isinstance(event, Done):
         return result | {"response": None, "error": error_body(event)["error"]}
     url, body = (msgspec.json.decode(fields[name]) for name in ("url", "body"))

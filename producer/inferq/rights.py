@@ -10,7 +10,11 @@ from inferq.keys import Keys
 # NONE stands for a key that does not exist.
 _READS = ["XREAD STREAMS events:NONE 0", "XRANGE requests:NONE - +", "XLEN requests:NONE"]
 _READS += ["XPENDING requests:NONE g", "HGETALL workers", "GET adapters", "TIME"]
-PROBES = {
+_PROBES = {
+    "monitor": [
+        *("TIME", "INFO server", "HGETALL workers", "GET adapters", "SCAN 0 COUNT 1"),
+        *("XLEN requests:NONE", "XRANGE requests:NONE - +", "XINFO GROUPS requests:NONE"),
+    ],
     "producer": [*_READS, "XADD requests:NONE 0-0 a b", "SET cancel:NONE 1 XX"],
     "worker": [
         *_READS,
@@ -38,7 +42,7 @@ _KEYS = ("workers", "adapters", "control")
 def missing_rights(connection: Any, keys: Keys, role: str) -> list[str]:
     """Each as the command, and the key that it was refused for."""
     missing = []
-    for probe in PROBES[role]:
+    for probe in _PROBES[role]:
         words = [keys.prefix + w if ":" in w or w in _KEYS else w for w in probe.split()]
         try:
             connection.execute_command(*(word.replace("NONE", "?") for word in words))

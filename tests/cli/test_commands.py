@@ -8,6 +8,7 @@ import pytest
 from inferq.cli.options import Command
 from inferq.cli.terminal import printable
 from inferq_worker.settings import WorkerOptions
+from support import ROOT
 from support.servers import free_port
 
 
@@ -103,3 +104,8 @@ def test_demo_streams_and_leaves_nothing_running(real_files):
     assert "def " in run.stdout
     environments = {p: p.info["environ"] or {} for p in psutil.process_iter(["environ"])}
     assert not [p for p, environment in environments.items() if environment.get("MARK") == mark]
+
+
+def test_the_version_is_the_packages():
+    printed = subprocess.check_output(["inferq", "--version"], text=True)
+    assert f'version = "{printed.split()[1]}"' in (ROOT / "pyproject.toml").read_text()

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import os
 import re
 import subprocess
 import threading
@@ -10,7 +12,7 @@ import openai
 import pydantic
 import pytest
 
-from inferq import Adapters
+from inferq import Adapters, AsyncClient, BacklogFullError
 from support import ROOT, fetch, need_node_packages, wait_for
 from support.adapters import save_adapter
 from support.servers import free_port
@@ -147,14 +149,61 @@ def test_a_dropped_client_cancels_and_a_dead_worker_goes_unnoticed(fleet, redis,
     assert joined([*chunks, *stream]) == LONG
 
 
-def test_a_full_backlog_gives_429_and_no_worker_503(fleet, client):
-    api = connect(fleet.start_gateway(max_backlog=2, worker_wait=0.1))
+def test_a_full_backlog_gives_429_and_no_worker_503(fleet, client, capfd):
+    api = connect(fleet.start_gateway(max_backlog=2, worker_wait=0.1, access_log=True))
     with pytest.raises(openai.InternalServerError, match="no_worker"):
         api.chat.completions.create(**asking("x"))
     for _ in range(2):
         client.submit(prompt="x")
     with pytest.raises(openai.RateLimitError):
         api.chat.completions.create(**asking("x"))
+    assert "no worker is serving" in fleet.workers[0].log
+    assert '/v1/chat/completions HTTP/1.1" 429' in capfd.readouterr().out
+
+
+def test_a_burst_does_not_overfill_the_backlog(server, queue, redis, keys):
+    async def burst():
+        async with AsyncClient(server.url, queue, max_backlog=3) as client:
+            submits = (client.submit(prompt="x") for _ in range(40))
+            return await asyncio.gather(*submits, return_exceptions=True)
+
+    assert sum(isinstance(each, BacklogFullError) for each in asyncio.run(burst())) == 37
+    assert redis.xlen(keys.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags"), [({"INFERQ_API_KEYS": ""}, []), ({}, ["--api-keys", ""])]
+)
+def test_an_empty_key_does_not_open_the_gateway(server, variables, flags):
+    command = ["inferq", "gateway", "--redis", server.url, "--port", str(free_port()), *flags]
+    run = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=60, check=False
+    )
+    assert run.returncode and "has no key" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"max_completion_tokens": -3}, "max_completion_tokens"),
+        ({"max_tokens": -3}, "max_tokens"),
+        ({"prompt_cache_key": 3}, "prompt_cache_key"),
+        ({"stream_options": 3}, "stream_options"),
+        ({"stream_options": {"usage": True}}, "stream_options.usage"),
+        ({"stream_options": {"include_usage": "no"}}, "stream_options.include_usage"),
+    ],
+)
+def test_a_refusal_names_the_field_as_it_was_sent(api, fields, param):
+    with pytest.raises(openai.BadRequestError) as refused:
+        api.chat.completions.create(**asking("x"), extra_body=fields)
+    assert refused.value.param == param
+    assert refused.value.body["message"].startswith(f"{param}: ")
+
+
+def test_half_a_character_is_called_that(address):
+    headers = {"authorization": "Bearer k1", "content_type": "application/json"}
+    status, text = fetch(f"{address}/v1/completions", rb'{"prompt": "\ud800"}', **headers)
+    assert status == 400 and "lone surrogate" in text
 
 
 def test_a_rolling_restart_under_load_fails_no_request(fleet):
@@ -229,6 +278,10 @@ def test_a_real_model_keeps_to_a_schema_and_serves_its_adapter_by_name(fleet, tm
 
     answer = api.chat.completions.parse(**asking("x", base, response_format=Verdict, seed=0))
     assert isinstance(answer.choices[0].message.parsed, Verdict)
+    history = [{"role": "user", "content": "x"}, answer.choices[0].message]
+    assert api.chat.completions.create(model=base, messages=history, max_tokens=1).choices
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort: "):
+        api.chat.completions.create(**asking("x", base, reasoning_effort="low"))
     texts = [
         api.completions.create(model=name, prompt="the dog", temperature=0).choices[0].text
         for name in (base, "base", "polite", f"polite@{ack.version}")

@@ -51,3 +51,10 @@ def test_a_conversation_outlasts_the_context_and_reports_a_question_that_cannot_
     command = ["inferq", "ask", "--redis", fleet.url, "--queue", fleet.queue, "--max-tokens", "20"]
     run = subprocess.run(command, input=b"a\n" * 6 + b"b" * 200, capture_output=True, check=False)
     assert (run.returncode, run.stdout) == (1, b"You said: a\n" * 6)
+
+
+def test_ask_ends_a_line_after_thinking_and_before_an_error(fleet):
+    fleet.start_fake([{"thinking": "Hm.", "text": "So", "error": {"message": "it broke"}}])
+    command = ["inferq", "ask", "x", "--redis", fleet.url, "--queue", fleet.queue]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (run.stdout, run.stderr) == ("So\n", "Hm.\ninferq: it broke\n")

@@ -132,9 +132,12 @@ def test_spans_continue_the_request_s_trace(fleet, client):
 
 
 def test_doctor_finds_each_trouble_and_none_in_a_sound_set_up(tmp_path, tiny_folder):
-    def doctor(url):
+    def doctor(url, *flags):
         run = subprocess.run(
-            ["inferq", "doctor", "--redis", url], capture_output=True, text=True, check=False
+            ["inferq", "doctor", "--redis", url, *flags],
+            capture_output=True,
+            text=True,
+            check=False,
         )
         assert bool(run.returncode) == ("PROBLEM" in run.stdout), run.stderr
         assert run.stdout.count("PROBLEM") == run.stdout.count("fix: ")
@@ -155,6 +158,12 @@ def test_doctor_finds_each_trouble_and_none_in_a_sound_set_up(tmp_path, tiny_fol
         assert "ready" in fleet.inferq("top", "--interval", "0.1")
         server.call("ACL", "SETUSER", "few", "on", ">p", "~*", "&*", "+@all", "-xadd")
         assert "xadd" in doctor(server.url.replace("://", "://few:p@")).lower()
+        rules = re.search("MONITOR_PASSWORD (.*)", (ROOT / "ops/users.acl").read_text())[1]
+        server.call("ACL", "SETUSER", "monitor", "on", ">p", *rules.split())
+        watching = server.url.replace("://", "://monitor:p@")
+        assert doctor(watching, "--role", "monitor").count("ok: ") == 4
+        server.call("ACL", "SETUSER", "monitor", "-scan")
+        assert "lacks SCAN" in doctor(watching, "--role", "monitor")
         fleet.start(scripted=False, kernels="reference")
         found = doctor(server.url)
         assert "mixed fingerprints" in found

@@ -61,5 +61,6 @@ def test_a_worker_still_writes_all_that_was_recorded(fleet, redis, keys):
             assert [event["type"] for event in events] == [event["type"] for event in old]
             assert lacks(old, events) == []
     (old,) = (line["message"] for line in RECORDED if line["kind"] == "WorkerStatus")
-    wait_for(lambda: fleet.status(worker).telemetry.request)
+    # A heartbeat that catches a request under way has fewer of its figures.
+    wait_for(lambda: fleet.status(worker).telemetry.totals["requests"] == 4)
     assert lacks(old, json.loads(redis.hget(keys.workers, worker.name))) == []

@@ -6,7 +6,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import msgspec
 
@@ -17,6 +17,8 @@ from inferq.errors import InferqError, NoWorkerError, RequestError
 from inferq.protocol import NORMAL_CLASS, Done, Start, Token
 
 _WORKER_WAIT_S = 3
+
+Event = Start | Token | Done
 
 
 class AskOptions(QueueOptions, kw_only=True):
@@ -43,8 +45,8 @@ def ask(options: AskOptions) -> None:
         text = _read_input() if options.text == "-" else options.text
         chat = {"messages": [*system, {"role": "user", "content": text}]}
         with _asking(client, options, {"prompt": text} if options.raw else chat) as events:
-            for event in events:
-                _show(event, options.json)
+            for _ in events:
+                pass
     return None
 
 
@@ -90,7 +92,6 @@ class _Conversation:
         try:
             with _asking(self._client, self._options, fields) as events:
                 for event in events:
-                    _show(event, self._options.json)
                     if isinstance(event, Token) and event.part == "content":
                         text += event.text
         except KeyboardInterrupt:
@@ -101,8 +102,8 @@ class _Conversation:
 @contextmanager
 def _asking(
     client: Client, options: AskOptions, fields: Mapping[str, object]
-) -> Iterator[Iterator[Start | Token | Done]]:
-    """Cancels a request that is left unread."""
+) -> Iterator[Iterator[Event]]:
+    """The events, printed as they are read. A request that is left unread is cancelled."""
     ticket = client.submit(
         fields,
         max_tokens=options.max_tokens,
@@ -112,7 +113,7 @@ def _asking(
     )
     try:
         with closing(client.stream(ticket)) as events:
-            yield events
+            yield _shown(events, options.json)
     except NoWorkerError:
         client.cancel(ticket)
         raise
@@ -125,17 +126,29 @@ def _read_input() -> str:
         raise InferqError(f"standard input is not UTF-8, at byte {error.start}") from None
 
 
-def _show(event: object, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(msgspec.to_builtins(event)), flush=True)
-    elif isinstance(event, Token) and event.part == "thinking":
-        print(printable(event.text), end="", flush=True, file=sys.stderr)
-    elif isinstance(event, Token):
-        print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
-    elif isinstance(event, Done):
-        print(flush=True)
-        if event.finish_reason != "stop":
-            complain(f"the answer was cut short ({event.finish_reason})")
+def _shown(events: Iterator[Event], as_json: bool) -> Iterator[Event]:
+    """Prints each. Thinking goes to standard error, and no line is left open for an error."""
+    open_line: TextIO | None = None
+    try:
+        for event in events:
+            if as_json:
+                print(json.dumps(msgspec.to_builtins(event)), flush=True)
+            elif isinstance(event, Token) and event.text:
+                file = sys.stderr if event.part == "thinking" else sys.stdout
+                if open_line is sys.stderr and file is sys.stdout:
+                    print(file=sys.stderr)
+                raw = file is sys.stdout and not file.isatty()
+                print(event.text if raw else printable(event.text), end="", flush=True, file=file)
+                open_line = file
+            elif isinstance(event, Done):
+                print(flush=True)
+                if event.finish_reason != "stop":
+                    complain(f"the answer was cut short ({event.finish_reason})")
+            yield event
+    except InferqError:
+        if open_line:
+            print(flush=True, file=open_line)
+        raise
 
 
 COMMAND = Command("ask", AskOptions, ask)

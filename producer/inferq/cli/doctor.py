@@ -12,15 +12,15 @@ from inferq.errors import InferqError
 from inferq.fleet_state import live_workers
 from inferq.keys import Keys
 from inferq.protocol import WorkerStatus
-from inferq.rights import PROBES, missing_rights
+from inferq.rights import missing_rights
 from inferq.survey import streams_in_use, survey, title_of
 
-_Role = Literal["producer", "worker"]
+_Role = Literal["producer", "worker", "monitor"]
 
 
 class DoctorOptions(QueueOptions, kw_only=True):
     role: Annotated[
-        _Role | None, about("producer or worker: what this user is for. Default: either")
+        _Role | None, about("producer, worker or monitor. Default: either of the first two")
     ] = None
 
 
@@ -68,15 +68,13 @@ def _server(connection: Any) -> Iterator[Finding]:
 
 
 def _rights(connection: Any, keys: Keys, role: str | None) -> Iterator[Finding]:
-    missing = {
-        name: missing_rights(connection, keys, name) for name in ([role] if role else PROBES)
-    }
+    roles = [role] if role else ["producer", "worker"]
+    missing = {name: missing_rights(connection, keys, name) for name in roles}
     if all(missing.values()):
         name = min(missing, key=lambda name: len(missing[name]))
         lacks = f"as a {name}, this user lacks {', '.join(missing[name])}"
-        yield Finding(
-            lacks, f"give it the rules of the user {name} in ops/users.acl, for this queue"
-        )
+        fix = f"give it the rules of the user {name} in ops/users.acl, for this queue"
+        yield Finding(lacks, fix if role else f"{fix}; if it only watches, say --role monitor")
 
 
 def _workers(connection: Any, keys: Keys) -> Iterator[Finding]:
@@ -85,7 +83,7 @@ def _workers(connection: Any, keys: Keys) -> Iterator[Finding]:
         start = f"inferq worker --model NAME --queue {keys.queue}"
         yield Finding(f"queue {keys.queue} has no worker", f"start one with `{start}`")
     elif all(status.state == "paused" for status in workers.values()):
-        yield Finding("every worker is paused", "run `inferq resume`")
+        yield Finding("every worker is paused", f"run `inferq resume --queue {keys.queue}`")
     models = {f"{s.model} ({s.fingerprint})" for s in workers.values() if s.fingerprint}
     if len({status.fingerprint for status in workers.values()} - {None}) > 1:
         yield Finding(

@@ -1,6 +1,7 @@
 """`inferq gateway`."""
 
 import gc
+import os
 import resource
 from contextlib import suppress
 
@@ -26,20 +27,27 @@ def gateway(options: GatewayOptions) -> None:
             f"{error.name} is missing: install inferq with its [gateway] extra"
         ) from None
     stream_of(options.request_class)
+    # An empty variable counts as unset, and a secret that went missing must not open the door.
+    if options.api_keys is None and "INFERQ_API_KEYS" in os.environ:
+        raise InferqError("INFERQ_API_KEYS has no key; unset it to ask for none")
     with Client(options.redis, options.queue) as client:
         client.workers()
     app, listener = Gateway(options).app(), listen(options.host, options.port)
     address = listener.getsockname()[0]
     if not (options.api_keys or address.startswith("127.") or address == "::1"):
         complain(f"anyone who reaches {options.host} can use the queue: set --api-keys")
-    complain(f"listening on port {options.port} of {options.host}")
+    asks = "an API key" if options.api_keys else "no API key"
+    complain(f"listening on port {options.port} of {options.host}, and asking for {asks}")
     # Each stream is an open file, and the usual soft limit is about a thousand.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()
     config = uvicorn.Config(
-        app, log_level="warning", timeout_graceful_shutdown=_GRACE_S, timeout_keep_alive=75
+        app,
+        log_level="info" if options.access_log else "warning",
+        timeout_graceful_shutdown=_GRACE_S,
+        timeout_keep_alive=75,
     )
     uvicorn.Server(config).run([listener])
 

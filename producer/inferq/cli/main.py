@@ -1,7 +1,7 @@
 """Gathers the commands, and turns any expected failure into one line."""
 
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 
 import typer
 
@@ -61,6 +61,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if sys.argv[1:] == ["--version"]:
+        print("inferq", version("inferq"))
+        return
     try:
         status = build_app()(sys.argv[1:] or ["--help"], "inferq", standalone_mode=False)
     except InferqError as error:

@@ -10,9 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from inferq.async_client import AsyncClient
+from inferq.cli.terminal import complain
 from inferq.errors import BacklogFullError, InferqError, InvalidRequestError, RequestError
 from inferq.gateway.chunks import Chunks
-from inferq.openai.requests import EMBEDDINGS, Body
+from inferq.openai.requests import EMBEDDINGS, Body, as_sent
 from inferq.openai.responses import error_body, interruption, response_body
 from inferq.protocol import Done, Start
 from inferq.ticket import Ticket
@@ -41,6 +42,7 @@ def failure(error: InferqError) -> Response:
         )
     if not isinstance(error, RequestError):
         # Their own messages are for operators, and name the Redis.
+        complain(str(error))
         cause = re.sub(r"(?<=.)([A-Z])", r"_\1", type(error).__name__.removesuffix("Error")).lower()
         return refusal(503, cause, f"the queue cannot serve this request now ({cause})")
     if error.field == "model" or error.code == "unknown_adapter":
@@ -101,9 +103,10 @@ class Answer(Response):
                     await _send_data(send, *map(msgspec.json.encode, self._chunks.of(event)))
         except InferqError as cause:
             self._ended = isinstance(cause, RequestError)
+            named = as_sent(cause, self._body) if isinstance(cause, RequestError) else cause
             if not self._chunks:
-                return await failure(cause)(scope, receive, send)
-            await _send_data(send, bytes(failure(cause).body))
+                return await failure(named)(scope, receive, send)
+            await _send_data(send, bytes(failure(named).body))
         return await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 

@@ -2,9 +2,10 @@
 
 import codecs
 import hmac
+import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 from starlette.applications import Starlette
@@ -31,8 +32,9 @@ class _QueueClient(AsyncClient):
 class Gateway:
     def __init__(self, options: GatewayOptions) -> None:
         self._options = options
-        self._keys = [key.strip().encode() for key in options.api_keys.split(",") if key.strip()]
-        if options.api_keys and not self._keys:
+        given = (options.api_keys or "").split(",")
+        self._keys = [key.strip().encode() for key in given if key.strip()]
+        if options.api_keys is not None and not self._keys:
             raise InferqError("--api-keys has no key")
         self._client = _QueueClient(
             options.redis,
@@ -115,9 +117,12 @@ def _decode(content: bytearray) -> Body:
     try:
         body = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"the body is no JSON object: {error}", "invalid_request"
-        ) from None
+        cause = f"is no JSON object: {error}"
+        # msgspec's own words for these do not say what is wrong.
+        with suppress(ValueError, RecursionError):
+            if isinstance(json.loads(content.decode("utf-8-sig")), dict):
+                cause = "holds a lone surrogate (half a character), or a number that JSON lacks"
+        raise InvalidRequestError(f"the body {cause}", "invalid_request") from None
     if not isinstance(body.get("stream"), bool | None):
         raise InvalidRequestError("stream: must be true or false", "invalid_request", "stream")
     return body

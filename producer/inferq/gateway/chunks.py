@@ -19,8 +19,7 @@ from inferq.protocol import Done, Start, Token
 class Chunks:
     def __init__(self, url: str, body: Body, start: Start | Done) -> None:
         self._chat = url == CHAT
-        options = body.get("stream_options")
-        self._with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+        self._with_usage = (body.get("stream_options") or {}).get("include_usage")
         self._head = {
             "id": start.id,
             "object": "chat.completion.chunk" if self._chat else "text_completion",

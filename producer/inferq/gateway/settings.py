@@ -13,7 +13,10 @@ _Wait = Annotated[float, Meta(gt=0, le=86_400)]
 class GatewayOptions(QueueOptions, kw_only=True):
     host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
     port: Annotated[Port, about("The port to listen on.")] = 8000
-    api_keys: Annotated[str, about("Bearer keys, with commas. Default: none are asked for")] = ""
+    api_keys: Annotated[
+        str | None, about("Bearer keys, with commas. Default: none are asked for")
+    ] = None
+    access_log: Annotated[bool, about("Print a line for each response.")] = False
     max_body_bytes: Annotated[Count, about("The size of the largest request.")] = 8 << 20
     max_backlog: Annotated[Count, about("Waiting requests at which it answers 429.")] = 1000
     worker_wait: Annotated[_Wait, about("Seconds with no worker before a 503.")] = 300

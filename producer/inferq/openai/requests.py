@@ -1,9 +1,10 @@
 """From OpenAI's request body to our request."""
 
+import re
 from collections.abc import Container
 from typing import Any
 
-from inferq.errors import InvalidRequestError
+from inferq.errors import InvalidRequestError, RequestError
 from inferq.protocol import BASE_ADAPTER
 
 Body = dict[str, Any]
@@ -21,6 +22,15 @@ _IDLE: dict[str, tuple[object, ...]] = {
 # They label a request for its sender.
 _LABELS = ("user", "safety_identifier", "metadata")
 _EFFORTS = {"none": 0, "minimal": 64, "low": 512, "medium": 2048, "high": 8192}
+# Our fields, and those of theirs that they may have come from.
+_ORIGINS = {
+    "max_tokens": "max_completion_tokens",
+    "session": "prompt_cache_key",
+    "enable_thinking": "reasoning_effort",
+    "thinking_budget": "reasoning_effort",
+    "prompt_token_ids": "prompt",
+    "top_logprobs": "logprobs",
+}
 
 
 def to_request(url: object, body: object, adapters: Container[str]) -> Body:
@@ -42,7 +52,7 @@ def to_request(url: object, body: object, adapters: Container[str]) -> Body:
         fields["adapter"] = fields.pop("model")
     if labels := {name: fields.pop(name) for name in _LABELS if name in fields}:
         fields["metadata"] = labels
-    fields.pop("stream_options", None)
+    _check_stream_options(fields.pop("stream_options", {}))
     for theirs, ours in (("max_completion_tokens", "max_tokens"), ("prompt_cache_key", "session")):
         if theirs in fields:
             value = fields.pop(theirs)
@@ -51,9 +61,38 @@ def to_request(url: object, body: object, adapters: Container[str]) -> Body:
     return {CHAT: _chat, COMPLETIONS: _completion, EMBEDDINGS: _embedding}[str(url)](fields)
 
 
+def as_sent(error: RequestError, body: Body) -> RequestError:
+    """A worker's error, naming the field of `body` that is at fault."""
+    ours = error.field or ""
+    name = re.split(r"\W", ours)[0]
+    if name == "task":
+        theirs = "url"
+    elif body.get(name) is None and _ORIGINS.get(name) in body:
+        theirs = _ORIGINS[name] + ours.removeprefix(name)
+    else:
+        return error
+    message = str(error).replace(ours, theirs, 1)
+    return type(error)(message, error.code, theirs, error.retryable, error.metadata)
+
+
+def _check_stream_options(options: object) -> None:
+    if not isinstance(options, dict):
+        raise _refusal("stream_options", "must be a JSON object")
+    for name, value in options.items():
+        field = f"stream_options.{name[:100]}"
+        if name not in ("include_usage", "include_obfuscation"):
+            raise _refusal(field, "unknown field")
+        if not isinstance(value, bool | None):
+            raise _refusal(field, "must be true or false")
+        if name == "include_obfuscation" and value:
+            raise _refusal(field, "is not supported", "unsupported")
+
+
 def _chat(fields: Body) -> Body:
     if "messages" not in fields:
         raise _refusal("messages", "is required")
+    if isinstance(fields["messages"], list):
+        fields["messages"] = list(map(_without_parsed, fields["messages"]))
     if (effort := fields.pop("reasoning_effort", None)) is not None:
         if str(effort) not in _EFFORTS:
             raise _refusal("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")
@@ -62,6 +101,13 @@ def _chat(fields: Body) -> Body:
         fields |= {"enable_thinking": effort != "none", "thinking_budget": _EFFORTS[effort]}
     wants_logprobs = fields.get("logprobs") or fields.get("top_logprobs")
     return fields | ({"logprob_tokens": True} if wants_logprobs else {})
+
+
+def _without_parsed(message: object) -> object:
+    """OpenAI's clients add a decoded copy of an answer's content, and send it back with it."""
+    if isinstance(message, dict) and message.get("role") == "assistant":
+        return {name: value for name, value in message.items() if name != "parsed"}
+    return message
 
 
 def _completion(fields: Body) -> Body:

@@ -6,7 +6,7 @@ import msgspec
 
 from inferq.errors import RequestError
 from inferq.openai.requests import CHAT, EMBEDDINGS, Body
-from inferq.protocol import Choice, Done, Error, Logprob, TopLogprob, Usage
+from inferq.protocol import Choice, Done, Logprob, TopLogprob, Usage
 
 # OpenAI's clients know no others.
 _REASONS = {"stop": "stop", "tool_calls": "tool_calls"}
@@ -49,11 +49,12 @@ def usage_body(usage: Usage) -> Body:
     }
 
 
-def error_body(error: Error | RequestError) -> Body:
-    message = error.message if isinstance(error, Error) else str(error)
+def error_body(error: RequestError) -> Body:
     ours = error.code in ("internal", "no_progress", "poison") or error.retryable
     kind = "server_error" if ours else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": error.field, "code": error.code}}
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}
+    }
 
 
 def finish_reason(ours: str) -> str:
