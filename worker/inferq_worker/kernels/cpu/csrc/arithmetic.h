@@ -8,6 +8,10 @@ enum { SPAN = 16, SPAN_VECS = SPAN / LANES };
 #define EACH_ROW_COUNT(CASE) \
     CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
 
+#ifndef ACCUMULATE
+#define ACCUMULATE(sum, a, b) ((sum) = fused(a, b, sum))
+#endif
+
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE size_t item_bytes(int dtype) { return dtype == IQ_F32 ? 4 : 2; }
@@ -71,6 +75,19 @@ INLINE vec exponential(vec x) {
     UNROLL for (int i = 0; i < 7; i++) series = fused(series, r, splat(terms[i]));
     vec scale = (vec)(((uvec)shifted + 127) << 23);
     return choose(x < -80.0f, splat(0), series * scale);
+}
+
+/* e^x for x <= 0, in fewer steps: off by under 3e-7, and exactly 0 below -80. NaN stays NaN. */
+INLINE vec decay(vec x) {
+    const float round_to_integer = 0x1.8p23f, log2_e = 1.44269504f;
+    vec shifted = fused(x, splat(log2_e), splat(round_to_integer));
+    vec r = fused(x, splat(log2_e), round_to_integer - shifted);
+    /* The fit of 2^r on [-1/2, 1/2] with the least relative error. */
+    static const float terms[] = {0.00132647291f, 0.00967151264f, 0.0555073374f,
+                                  0.240222421f, 0.693146978f, 1};
+    vec series = splat(terms[0]);
+    UNROLL for (int i = 1; i < 6; i++) series = fused(series, r, splat(terms[i]));
+    return choose(x < -80.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
 /* ln x for a positive, normal x: x = 2^e * m, and ln m = 2 atanh((m - 1) / (m + 1)). */

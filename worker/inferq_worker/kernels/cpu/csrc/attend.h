@@ -9,7 +9,11 @@
 
 #include "cache.h"
 
-enum { PAGE_SCORES = ATTEND_ROWS * SPAN, NEAR_PAGES = 64 /* this many stay in L2 */ };
+enum {
+    PAGE_SCORES = ATTEND_ROWS * SPAN,
+    NEAR_PAGES = 64, /* this many stay in L2 */
+    LINES_AT_ONCE = 4
+};
 
 /* The queries of one sequence and KV head that are worked on together. */
 typedef struct {
@@ -37,20 +41,31 @@ INLINE int oldest_visible(const iq_op *op, int position) {
     return op->window && position >= op->window ? position - op->window + 1 : 0;
 }
 
+INLINE void add_cached_line(int rows, int dtype, vec sums[][SPAN_VECS], const float *factors,
+                            int pitch, const char *cached) {
+    vec line[SPAN_VECS];
+    UNROLL for (int v = 0; v < SPAN_VECS; v++) {
+        line[v] = load_cached(dtype, cached + v * LANES * item_bytes(dtype));
+        SETTLE(line[v]);
+    }
+    UNROLL for (int r = 0; r < rows; r++) {
+        vec factor = splat(factors[r * pitch]);
+        UNROLL for (int v = 0; v < SPAN_VECS; v++) ACCUMULATE(sums[r][v], factor, line[v]);
+    }
+}
+
 /* sums[r] += the sum over i of factors[r * pitch + i] * lines[i] */
 INLINE void add_lines(int rows, int dtype, vec sums[][SPAN_VECS], const float *factors, int pitch,
                       const char *lines, int count, const char *upcoming) {
-    const size_t item = item_bytes(dtype);
-    for (int i = 0; i < count; i++) {
-        vec line[SPAN_VECS];
-        __builtin_prefetch(upcoming + i * SPAN * item);
-        UNROLL for (int v = 0; v < SPAN_VECS; v++)
-            line[v] = load_cached(dtype, lines + (i * SPAN + v * LANES) * item);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vec factor = splat(factors[r * pitch + i]);
-            UNROLL for (int v = 0; v < SPAN_VECS; v++) sums[r][v] = fused(factor, line[v], sums[r][v]);
-        }
+    const size_t item = item_bytes(dtype), line_bytes = SPAN * item;
+    int i = 0;
+    for (; i + LINES_AT_ONCE <= count; i += LINES_AT_ONCE) {
+        UNROLL for (size_t at = 0; at < LINES_AT_ONCE * line_bytes; at += 64)
+            __builtin_prefetch(upcoming + i * line_bytes + at);
+        UNROLL for (int j = 0; j < LINES_AT_ONCE; j++)
+            add_cached_line(rows, dtype, sums, factors + i + j, pitch, lines + (i + j) * line_bytes);
     }
+    for (; i < count; i++) add_cached_line(rows, dtype, sums, factors + i, pitch, lines + i * line_bytes);
 }
 
 INLINE void clear_sums(int rows, vec sums[][SPAN_VECS]) {
@@ -70,29 +85,34 @@ static void reshape_scores(const iq_op *op, float *scores, int pages, int head, 
     }
 }
 
+INLINE void hide_keys(float *scores, int page, int oldest, int newest) {
+    UNROLL for (int v = 0; v < SPAN_VECS; v++) {
+        float *at = scores + page * PAGE_SCORES + v * LANES;
+        ivec key = lane_numbers() + (page * SPAN + v * LANES);
+        store(at, choose((key < oldest) | (key > newest), splat(-INFINITY), load(at)));
+    }
+}
+
 /* Turns one query's scores into weights, in place, and returns their sum. The query sees the
  * keys from `oldest` to `newest`, counted from the start of the first page. */
 static float soften(float *scores, int pages, int oldest, int newest, float sink) {
-    vec peaks = splat(sink);
+    for (int page = 0; page * SPAN < oldest; page++) hide_keys(scores, page, oldest, newest);
+    for (int page = newest / SPAN; page < pages; page++) hide_keys(scores, page, oldest, newest);
+    vec peaks[SPAN_VECS], totals[SPAN_VECS] = {0};
+    UNROLL for (int v = 0; v < SPAN_VECS; v++) peaks[v] = splat(sink);
+    for (int page = 0; page < pages; page++)
+        UNROLL for (int v = 0; v < SPAN_VECS; v++)
+            peaks[v] = larger(peaks[v], load(scores + page * PAGE_SCORES + v * LANES));
+    UNROLL for (int v = 1; v < SPAN_VECS; v++) peaks[0] = larger(peaks[0], peaks[v]);
+    float peak = largest_lane(peaks[0]);
     for (int page = 0; page < pages; page++)
         UNROLL for (int v = 0; v < SPAN_VECS; v++) {
             float *at = scores + page * PAGE_SCORES + v * LANES;
-            if (page * SPAN < oldest || page * SPAN + SPAN - 1 > newest) {
-                ivec key = lane_numbers() + (page * SPAN + v * LANES);
-                store(at, choose((key < oldest) | (key > newest), splat(-INFINITY), load(at)));
-            }
-            peaks = larger(peaks, load(at));
-        }
-    float peak = largest_lane(peaks);
-    vec totals[SPAN_VECS] = {0};
-    for (int page = 0; page < pages; page++)
-        UNROLL for (int v = 0; v < SPAN_VECS; v++) {
-            float *at = scores + page * PAGE_SCORES + v * LANES;
-            vec weights = exponential(load(at) - peak);
+            vec weights = decay(load(at) - peak);
             store(at, weights);
             totals[v] += weights;
         }
-    return span_total(totals) + (sink > -INFINITY ? exponential(splat(sink - peak))[0] : 0);
+    return span_total(totals) + (sink > -INFINITY ? decay(splat(sink - peak))[0] : 0);
 }
 
 INLINE void attend_tile(int rows, int dtype, const iq_op *op, const query_tile *tile, void *memory) {
@@ -103,15 +123,16 @@ INLINE void attend_tile(int rows, int dtype, const iq_op *op, const query_tile *
     const char *keys = op->keys, *values = op->values;
     vec sums[ATTEND_ROWS][SPAN_VECS];
 
-    for (int page = 0, position = base; page < pages; page++, position += SPAN) {
-        int64_t block = tile->table[position / op->block_size];
-        offsets[page] = page_offset(op, block * op->block_size + position % op->block_size, tile->head);
+    const int32_t *block = tile->table + base / op->block_size;
+    for (int page = 0, within = base % op->block_size; page < pages; page++, within += SPAN) {
+        if (within == op->block_size) within = 0, block++;
+        offsets[page] = page_offset(op, (int64_t)*block * op->block_size + within, tile->head);
     }
     for (size_t at = 0; at < page_bytes(op); at += 64) __builtin_prefetch(keys + offsets[0] + at);
     for (int page = 0; page < pages; page++) {
         const char *upcoming = page + 1 < pages ? keys + offsets[page + 1] : values + offsets[0];
         /* While decoding, the values come from memory, and this is the time to ask for them. */
-        for (size_t at = 0; pages <= NEAR_PAGES && at < page_bytes(op); at += 64)
+        for (size_t at = 0; rows_per_unit(op) == 1 && pages <= NEAR_PAGES && at < page_bytes(op); at += 64)
             __builtin_prefetch(values + offsets[page] + at, 0, 2);
         clear_sums(rows, sums);
         add_lines(rows, dtype, sums, tile->queries, IQ_MAX_HEAD_DIM, keys + offsets[page],
@@ -170,11 +191,14 @@ INLINE int sequence_of_row(const iq_op *op, int64_t row) {
 
 static void attend_run(const iq_op *op, int64_t first, int64_t last, iq_scratch *scratch) {
     int group = op->heads / op->kv_heads, dim = op->head_dim, step = rows_per_unit(op);
+    int64_t per_head = ceil_div(*op->rows, step);
     query_tile tile;
     tile.rows = 0;
     for (int64_t unit = first; unit < last; unit++) {
-        int64_t first_row = unit / op->kv_heads * step, last_row = least(first_row + step, *op->rows);
-        tile.head = unit % op->kv_heads;
+        /* A prefill stays with one head, whose keys are then in the cache for its next rows. */
+        tile.head = step > 1 ? unit / per_head : unit % op->kv_heads;
+        int64_t first_row = (step > 1 ? unit % per_head : unit / op->kv_heads) * step;
+        int64_t last_row = least(first_row + step, *op->rows);
         for (int64_t row = first_row; row < last_row; row++) {
             int sequence = sequence_of_row(op, row);
             tile.table = op->tables + op->table_starts[sequence];

@@ -14,6 +14,8 @@
 #define VECTOR_REGISTER "+v"
 #define TILE_ROWS 6
 #define ATTEND_ROWS 6
+/* With one register to spare, the compiler's own choice of operands spills the sums. */
+#define ACCUMULATE(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
