@@ -26,7 +26,6 @@ def test_a_process_lost_before_its_first_request_is_replaced(tiny_folder, monkey
     with monkeypatch.context() as patch:
         patch.setattr(process, "_TIME_LIMIT_S", 1)
         intake = IntakeProcess(tiny_folder)
-        intake.start()
     with closing(intake):
         profile = Profile(model="tiny", vocab_size=320, context=100, eos_token_ids=[])
         intake.configure(profile, Rules(1000))

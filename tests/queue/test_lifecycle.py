@@ -164,3 +164,10 @@ def test_a_full_worker_still_continues_an_interrupted_stream(fleet, client):
     assert workers[1].logged("taking over")
     client.cancel(endless.id)
     assert endless.error() is None
+
+
+def test_a_ready_worker_has_nothing_left_to_load(fleet):
+    worker = psutil.Process(fleet.start(scripted=False).pid)
+    # The intake process for large requests lowers its priority once it has loaded.
+    usual, lowered = sorted(child.nice() for child in worker.children())
+    assert usual == worker.nice() < lowered

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 from inferq.protocol import Logprob
 from inferq_worker import commands
+from inferq_worker.intake.process import IntakeProcess
 from inferq_worker.intake.profile import Profile
 from inferq_worker.job import Pick
 from inferq_worker.loaded import LoadedModel
@@ -23,6 +24,7 @@ from inferq_worker.loading.sizing import CPU_LIMITS, step_limits
 from inferq_worker.sampling.draws import Draws
 from inferq_worker.sampling.matchers import Grammars
 from inferq_worker.sampling.noise import noise_key
+from inferq_worker.service import models
 from inferq_worker.telemetry.spans import HostSpan
 from inferq_worker.vocabulary import Vocabulary
 
@@ -168,7 +170,31 @@ def load(files, options):
     return scripted_model(tokenizer, options, files.name, **script)
 
 
+class OnDemand:
+    """An intake process that starts with its first request. Few tests send a large one."""
+
+    def __init__(self, *arguments):
+        self.arguments, self.process = arguments, None
+
+    def configure(self, *settings):
+        self.settings = settings
+
+    def wait_ready(self):
+        pass
+
+    def prepare(self, *request):
+        if not self.process:
+            self.process = IntakeProcess(*self.arguments)
+            self.process.configure(*self.settings)
+        return self.process.prepare(*request)
+
+    def close(self):
+        if self.process:
+            self.process.close()
+
+
 if __name__ == "__main__":
+    models.IntakeProcess = lambda folder, low: (OnDemand if low else IntakeProcess)(folder, low)
     from inferq.cli.main import main
 
     commands.load_real_model = load

@@ -14,13 +14,15 @@ from inferq_worker.intake.profile import Profile, Rules
 from inferq_worker.models.tokenizer import load_processor, load_tokenizer
 
 
-def serve(parent: Connection, folder: Path) -> None:
+def serve(parent: Connection, folder: Path, niceness: int) -> None:
     tokenizer = load_tokenizer(folder)
     profile, rules = msgspec.json.decode(parent.recv_bytes(), type=tuple[Profile, Rules])
     processor = None if profile.image_token is None else load_processor(folder)
     preparer = Preparer(tokenizer, profile, rules, processor)
     # The first chat compiles the template.
     preparer.prepare("0-0", b'{"messages": [{"role": "user", "content": "Hello"}]}')
+    # Not sooner, or a busy machine would hold up the worker's start.
+    os.nice(niceness)
     parent.send_bytes(b"ready")
     while True:
         entry_id, payload = parent.recv_bytes().decode(), parent.recv_bytes()
@@ -29,7 +31,6 @@ def serve(parent: Connection, folder: Path) -> None:
 
 if __name__ == "__main__":
     descriptor, folder, niceness = sys.argv[1:]
-    os.nice(int(niceness))
     # A signal to the process group is for the worker. This process ends with its connection.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -37,4 +38,4 @@ if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.update(TRANSFORMERS_VERBOSITY="error", TOKENIZERS_PARALLELISM="false")
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(descriptor)), Path(folder))
+        serve(Connection(int(descriptor)), Path(folder), int(niceness))

@@ -4,7 +4,6 @@ import socket
 import struct
 import subprocess
 import sys
-import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -23,20 +22,13 @@ _decode = msgspec.msgpack.Decoder(Prepared).decode
 
 
 class IntakeProcess:
-    """Any thread may start or close it. The rest is for one thread at a time."""
+    """Any thread may close it. The rest is for one thread at a time."""
 
     def __init__(self, folder: Path, niceness: int = 0) -> None:
         self._arguments = [str(folder), str(niceness)]
         self._settings = b""
-        self._closed = self._ready = self._started = False
-        self._starting = threading.Lock()
-
-    def start(self) -> None:
-        """Its first request does this too, and then waits for the tokenizer to load."""
-        with self._starting:
-            if not (self._started or self._closed):
-                self._start()
-                self._started = True
+        self._closed = self._ready = False
+        self._start()
 
     def configure(self, profile: Profile, rules: Rules) -> None:
         self._settings = msgspec.json.encode((profile, rules))
@@ -48,7 +40,6 @@ class IntakeProcess:
             raise InferqError("the intake process ended while it was starting") from None
 
     def prepare(self, entry_id: str, payload: bytes) -> Prepared:
-        self.start()
         # The process may have been killed while idle, so only a second failure is the request's.
         for _ in range(2):
             try:
@@ -72,10 +63,8 @@ class IntakeProcess:
         return self._connection.recv_bytes() if messages else b""
 
     def close(self) -> None:
-        with self._starting:
-            self._closed = True
-            if self._started:
-                self._kill()
+        self._closed = True
+        self._kill()
 
     def _kill(self) -> None:
         self._process.kill()

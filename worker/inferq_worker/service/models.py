@@ -1,6 +1,5 @@
 """A worker's model, with the intake that goes with it."""
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import NamedTuple
@@ -13,8 +12,6 @@ from inferq_worker.models.hub import find_model
 from inferq_worker.settings import WorkerOptions
 
 _LARGE_REQUEST_NICENESS = 10
-# Unless a request needs it sooner. It would take a core from the first requests.
-_LARGE_INTAKE_AFTER_S = 20
 
 
 class Opened(NamedTuple):
@@ -37,12 +34,8 @@ def open_files(
         cleanup.enter_context(closing(IntakeProcess(files.folder, niceness)))
         for niceness in (0, _LARGE_REQUEST_NICENESS)
     )
-    small.start()
     model = load(files, options)
     for intake in (small, large):
         intake.configure(model.profile, options.rules())
-    small.wait_ready()
-    later = threading.Timer(_LARGE_INTAKE_AFTER_S, large.start)
-    later.daemon = True
-    later.start()
+        intake.wait_ready()
     return Opened(model, small.prepare, large.prepare)
