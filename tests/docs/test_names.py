@@ -25,7 +25,7 @@ def test_a_page_names_real_things(page):
     for code in re.findall(r"(?<!`)`([^`]+)`(?!`)", re.sub(r"(?s)```.*?```", "", page.read_text())):
         first, *words = code.split() or [""]
         used = set(re.findall(r"(?<!\S)--[a-z-]+", code))
-        if first == "inferq" and words and words[0].islower():
+        if first == "inferq" and words and words[0].islower() and words != ["--version"]:
             named = [c for name, c in COMMANDS.items() if name.split()[0] == words[0]]
             assert named and used <= flags(*named), code
         elif first.startswith("--") and first != "--profile":
