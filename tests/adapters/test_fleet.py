@@ -69,6 +69,7 @@ def operator(fleet, versions, tmp_path):
     return Operator(fleet, versions, tmp_path / "adapters")
 
 
+@pytest.mark.slow
 def test_twenty_rotations_under_load_with_a_kill(operator):
     workers, finished = operator.start(2), threading.Event()
     operator.ship(0)

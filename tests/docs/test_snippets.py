@@ -32,6 +32,7 @@ def served(tmp_path_factory):
 
 
 # One test, so that one worker serves all the pages.
+@pytest.mark.slow
 def test_the_snippets_run(served, real_files, tiny_folder, tmp_path):
     for seed in (1, 2):
         save_adapter(real_files.folder, served.folder / f"polite-v{seed}", seed, spread=0.001)

@@ -119,6 +119,7 @@ def test_transformers_modules_on_the_triton_attention(load_triton, device, tmp_p
 
 
 @pytest.mark.parametrize("method", ["ngram", "self"])
+@pytest.mark.slow
 def test_speculation_with_int8_weights(folder, load_triton, method):
     records = [record([5, 6, 7] * 2, 7, seed=1, top_logprobs=1, logit_bias={5: 9.0, 6: 9.0})]
     plain = generate(load_triton(folder, quantize="int8"), records)
@@ -129,7 +130,8 @@ def test_speculation_with_int8_weights(folder, load_triton, method):
     assert done.metrics.drafted_tokens and outcomes([done]) == outcomes(plain)
 
 
-@pytest.mark.parametrize("preemption", ["recompute", pytest.param("swap", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("preemption", ["recompute", "swap"])
+@pytest.mark.slow
 def test_preemption_with_a_token_in_flight(folder, load_triton, preemption):
     records = [record([first] * 14, 6, seed=first, top_logprobs=0) for first in (20, 21)]
     squeezed = generate(
