@@ -18,14 +18,8 @@ def test_workers_share_a_gpu_and_one_finishes_the_others_stream(fleet, client, t
     one_too_many = fleet.launch(**options)
     assert one_too_many.wait(120) and str(owner.pid) in one_too_many.log
 
-    fleet.control("pause", standby)
     story = {"prompt": "the fox", "max_tokens": 3000, "ignore_eos": True, "logprobs": True}
-    events = []
-    for event in client.stream(client.submit(story, seed=1)):
-        events.append(event)
-        if len(events) == 100:
-            owner.kill()
-            fleet.control("resume", standby)
+    events = fleet.events_across_a_kill(story | {"seed": 1}, owner, standby, 100)
     done = events[-1]
     assert [type(event) for event in events[:-1]] == [Start] + [Token] * 3000
     assert [event.seq for event in events] == list(range(1, 3003))

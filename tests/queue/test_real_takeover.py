@@ -10,14 +10,8 @@ def test_smollm2_finishes_the_sentence_on_another_worker(fleet, client, real_fil
     owner, standby = fleet.launch(**options), fleet.launch(**options, kernels=kernels)
     for worker in (owner, standby):
         fleet.wait_state(worker, "ready")
-    fleet.control("pause", standby)
     story = {"prompt": "Once upon a time", "max_tokens": 60, "ignore_eos": True, "logprobs": True}
-    events = []
-    for event in client.stream(client.submit(story, repetition_penalty=1.2)):
-        events.append(event)
-        if len(events) == 10:
-            owner.kill()
-            fleet.control("resume", standby)
+    events = fleet.events_across_a_kill(story | {"repetition_penalty": 1.2}, owner, standby, 10)
     *tokens, done = events[1:]
     assert [type(event) for event in events[:-1]] == [Start] + [Token] * 60
     assert [event.seq for event in events] == list(range(1, 63))

@@ -120,6 +120,17 @@ class Fleet:
         address = ["--worker", worker.name] if worker else []
         return self.inferq(op, *address)
 
+    def events_across_a_kill(self, request, owner, standby, after):
+        """`owner` takes the request, and is killed once `after` events have come."""
+        self.control("pause", standby)
+        events = []
+        for event in self.client.stream(self.client.submit(request)):
+            events.append(event)
+            if len(events) == after:
+                owner.kill()
+                self.control("resume", standby)
+        return events
+
     def inferq(self, *arguments):
         command = ["inferq", *arguments, "--redis", self.url, "--queue", self.queue]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

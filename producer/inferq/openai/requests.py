@@ -22,10 +22,10 @@ _IDLE: dict[str, tuple[object, ...]] = {
 # They label a request for its sender.
 _LABELS = ("user", "safety_identifier", "metadata")
 _EFFORTS = {"none": 0, "minimal": 64, "low": 512, "medium": 2048, "high": 8192}
+# Our fields, and their names for the same.
+_SYNONYMS = {"max_tokens": "max_completion_tokens", "session": "prompt_cache_key"}
 # Our fields, and those of theirs that they may have come from.
-_ORIGINS = {
-    "max_tokens": "max_completion_tokens",
-    "session": "prompt_cache_key",
+_ORIGINS = _SYNONYMS | {
     "enable_thinking": "reasoning_effort",
     "thinking_budget": "reasoning_effort",
     "prompt_token_ids": "prompt",
@@ -53,7 +53,7 @@ def to_request(url: object, body: object, adapters: Container[str]) -> Body:
     if labels := {name: fields.pop(name) for name in _LABELS if name in fields}:
         fields["metadata"] = labels
     _check_stream_options(fields.pop("stream_options", {}))
-    for theirs, ours in (("max_completion_tokens", "max_tokens"), ("prompt_cache_key", "session")):
+    for ours, theirs in _SYNONYMS.items():
         if theirs in fields:
             value = fields.pop(theirs)
             if fields.setdefault(ours, value) != value:
